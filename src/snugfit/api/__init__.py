@@ -1,0 +1,1 @@
+"""The public functions, whose results show themselves in a notebook."""

@@ -1,0 +1,1 @@
+"""From an Incident to a Diagnosis: who holds the heap, the cause, and the priced fixes."""

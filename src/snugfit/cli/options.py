@@ -1,0 +1,35 @@
+"""Options that several verbs share."""
+
+import argparse
+from pathlib import Path
+
+from snugfit.records.errors import InputError
+from snugfit.records.sizes import parse_size
+
+
+def size(text: str) -> int:
+    """An argparse type that keeps the parser's own message."""
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def html_file(text: str) -> Path:
+    """An argparse type that keeps `--html job.log` from overwriting the log."""
+    path = Path(text)
+    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+        raise argparse.ArgumentTypeError(f"{text!r} would be overwritten. Name an .html file.")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}.")
+    return path
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def add_html(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html", type=html_file, metavar="FILE", help="also write a report that works offline"
+    )

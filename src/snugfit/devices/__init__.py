@@ -1,0 +1,1 @@
+"""Cards: the table of models, what each framework takes of one, and the door to NVML."""

@@ -1,0 +1,1 @@
+"""From a log, snapshot or memory dump to Incidents."""

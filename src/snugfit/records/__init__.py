@@ -1,0 +1,1 @@
+"""Plain frozen data that the other parts pass to each other."""

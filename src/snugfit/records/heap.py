@@ -1,0 +1,75 @@
+"""What a pool held at one moment."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    """What a tensor is for."""
+
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"  # Of weights. Those of activations count as activations.
+    OPTIMIZER = "optimizer"  # Slots, and the weight-sized temporaries of an update.
+    ACTIVATIONS = "activations"
+    DATA = "data"  # A whole data set. One batch of inputs counts as activations.
+    WORKSPACE = "workspace"
+    OTHER = "other"
+
+
+class Owner(NamedTuple):
+    """The tensor in a chunk, where the source knows it."""
+
+    kind: Kind
+    name: str  # A layer, an operation or a source line.
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+
+
+class Chunk(NamedTuple):
+    """The bytes [address, address + size), in use or free."""
+
+    address: int
+    size: int
+    in_use: bool
+    requested: int | None = None
+    owner: Owner | None = None
+
+
+class Region(NamedTuple):
+    """One piece of memory that the pool took from the system. Chunks never span two."""
+
+    address: int
+    size: int
+
+
+class SizeGroup(NamedTuple):
+    """All chunks in use that have one size."""
+
+    size: int
+    copies: int
+    line: int | None = None
+    owner: Owner | None = None
+
+
+class Bin(NamedTuple):
+    """Totals for the chunks from `floor` bytes up to twice that; the last bin has no ceiling."""
+
+    floor: int
+    chunks: int
+    chunks_in_use: int
+    total_bytes: int
+    in_use_bytes: int
+    requested_bytes: int
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Heap:
+    """Three views of a pool, from fine to coarse. A paste may hold any of them."""
+
+    chunks: tuple[Chunk, ...] = ()  # In address order.
+    regions: tuple[Region, ...] = ()
+    groups: tuple[SizeGroup, ...] = ()
+    bins: tuple[Bin, ...] = ()
+    complete: bool = True  # False where `chunks` leaves some out.
