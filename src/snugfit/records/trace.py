@@ -1,15 +1,64 @@
-"""A job's allocations and frees, in order."""
+"""A job's allocations and frees, in order, and what came of replaying them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
 
-from snugfit.records.heap import Owner
+from snugfit.records.diagnosis import Diagnosis
+from snugfit.records.heap import Chunk, Heap, Owner
+from snugfit.records.timeline import Timeline
+
+
+class Segment(NamedTuple):
+    """A region of PyTorch's allocator, with the chunks in use in it."""
+
+    address: int
+    size: int
+    stream: int
+    small: bool
+    chunks: tuple[Chunk, ...] = ()
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a PyTorch snapshot knows beyond sizes and order."""
+
+    start: tuple[Segment, ...]  # Their chunks, in order, are the trace's first blocks.
+    addresses: Sequence[int]  # By block.
+    streams: Sequence[int]  # By block.
+    new_segments: dict[int, int]  # From the block that needed one to its address.
+    freed_segments: dict[int, list[int]]  # From a block to those released just before it.
 
 
 @dataclass(frozen=True)
 class Trace:
     """Blocks are numbered from 0 in the order that they are allocated."""
 
-    sizes: Sequence[int]  # The bytes asked for, by block.
-    events: Sequence[int]  # `block` allocates it, and `~block` frees it.
-    owners: Sequence[Owner | None] = ()  # By block, or empty where none is known.
+    sizes: Sequence[int] = field(repr=False)  # The bytes asked for, by block.
+    events: Sequence[int] = field(repr=False)  # `block` allocates it, and `~block` frees it.
+    owners: Sequence[Owner | None] = field(default=(), repr=False)  # By block, where known.
+    recording: Recording | None = field(default=None, repr=False)
+
+    def levels(self) -> list[int]:
+        """The bytes asked for and not yet freed, after each event."""
+        sizes = self.sizes
+        return list(accumulate([sizes[e] if e >= 0 else -sizes[~e] for e in self.events]))
+
+
+@dataclass(frozen=True)
+class ReplaySummary:
+    allocator: str
+    growth: bool
+    fits: bool
+    limit_bytes: int
+    allocations: int
+    peak_bytes: int  # As asked for.
+    peak_in_use_bytes: int  # In whole chunks.
+    pool_bytes: int
+    fragmentation: float  # At the peak, the share of free bytes outside the largest hole.
+    smallest_pool_bytes: int
+    addresses_reproduced: int | None  # Of a snapshot's.
+    diagnosis: Diagnosis | None
+    heap: Heap = field(repr=False)  # At the peak, or at the first refusal.
+    timeline: Timeline = field(repr=False)

@@ -1,0 +1,31 @@
+"""Builds the compiled modules. Everything else is in pyproject.toml."""
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+COMPILED = ["tree", "arena", "core"]
+
+extensions = cythonize(
+    [
+        Extension(
+            f"snugfit.pool.{name}",
+            [f"src/snugfit/pool/{name}.py"],
+            include_dirs=["src/snugfit/pool"],
+            extra_compile_args=["-O3", "-g", "-fno-tree-vectorize", "--param=max-inline-insns-auto=150"],
+        )
+        for name in COMPILED
+    ],
+    build_dir="build",
+    include_path=["src"],
+    compiler_directives={
+        "language_level": 3,
+        "binding": False,
+        "boundscheck": False,
+        "wraparound": False,
+        "initializedcheck": False,
+    },
+)
+for extension in extensions:
+    extension.optional = True  # With no C compiler, the commands that need none still install.
+
+setup(ext_modules=extensions)

@@ -1,0 +1,136 @@
+"""Playing a trace on an allocator."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from snugfit.pool.bfc import GRANULARITY, Pool
+from snugfit.pool.caching import CachingPool
+from snugfit.pool.sources import BASE_ADDRESS
+from snugfit.records.heap import Heap
+from snugfit.records.incident import Incident, PoolState, Request
+from snugfit.records.trace import Trace
+
+REFUSED = -1
+_SEARCH_EVENTS = {"bfc": 2 * 10**7, "pytorch": 2 * 10**5}  # Worth about a quarter of a second.
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """A policy and its settings: all that a replay needs but the limit."""
+
+    policy: Literal["bfc", "pytorch"] = "bfc"
+    growth: bool = False
+    collect_garbage: bool = False
+    name: str = "GPU_0_bfc"
+
+
+class Player:
+    """A trace, part of the way through an allocator."""
+
+    def __init__(self, trace: Trace, limit: int, allocator: Allocator) -> None:
+        self.trace = trace
+        self.position = 0
+        self.offsets = array("q", [REFUSED]) * len(trace.sizes)
+        self._events, self._sizes = _packed(trace.events), _packed(trace.sizes)
+        self._base = BASE_ADDRESS
+        self.pool: Pool | CachingPool
+        if allocator.policy == "pytorch":
+            self.pool = CachingPool(limit, trace.recording)
+            self._base = 0 if trace.recording else BASE_ADDRESS
+        else:
+            self.pool = Pool(
+                limit,
+                allocator.growth,
+                collect_garbage=allocator.collect_garbage,
+                name=allocator.name,
+            )
+
+    def advance(self, stop: int | None = None) -> bool:
+        """Plays up to event `stop`, or to the end. False where a request is refused on the way."""
+        span = range(self.position, len(self._events) if stop is None else stop)
+        self.position = self.pool.play(self._events, self._sizes, self.offsets, self._base, span)
+        return self.position == span.stop
+
+    def heap(self) -> Heap:
+        """The pool now, with the trace's owners on its chunks."""
+        heap = self.pool.heap()
+        if not self.trace.owners:
+            return heap
+        # Of the blocks that have had an address, the last is the one that is there.
+        blocks = {offset + self._base: block for block, offset in enumerate(self.offsets)}
+        chunks = (
+            chunk._replace(owner=self.trace.owners[blocks[chunk.address]])
+            if chunk.in_use and chunk.address in blocks
+            else chunk
+            for chunk in heap.chunks
+        )
+        return Heap(tuple(chunks), heap.regions)
+
+    def incident(self) -> Incident:
+        """The refusal at which `advance` stopped."""
+        from snugfit.logs.read import read_text
+
+        block = self._events[self.position]
+        size, stats = self._sizes[block], self.pool.stats
+        if isinstance(self.pool, Pool):
+            [incident] = read_text(self.pool.dump_for(size))
+            if not self.trace.owners:
+                return incident
+        else:
+            pool = PoolState(
+                limit_bytes=stats.limit_bytes,
+                in_use_bytes=stats.in_use_bytes,
+                largest_free_bytes=stats.largest_free_bytes,
+                reserved_bytes=stats.pool_bytes,
+            )
+            incident = Incident("pytorch", failed=True, pool=pool)
+        owner = self.trace.owners[block] if self.trace.owners else None
+        request = Request(size, owner.shape, owner.dtype, owner.name, owner) if owner else None
+        return replace(incident, request=request or Request(size), heap=self.heap())
+
+
+class Replay:
+    """A whole trace played through. As in TensorFlow, it goes on past a refused request."""
+
+    def __init__(self, trace: Trace, limit: int, allocator: Allocator) -> None:
+        self.trace, self.limit, self.allocator = trace, limit, allocator
+        self._player = Player(trace, limit, allocator)
+        self.fits = self._player.advance()
+        while not self._player.advance():
+            self._player.position += 1
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """One per allocation, or -1 for null. Regions lie end to end from 0.
+
+        A snapshot on PyTorch's allocator gives addresses on the recorded device instead.
+        """
+        return self._player.offsets.tolist()
+
+
+def survives(trace: Trace, limit: int, allocator: Allocator) -> bool:
+    return Player(trace, limit, allocator).advance()
+
+
+def smallest_pool(trace: Trace, peak: int, allocator: Allocator) -> int:
+    """The lowest limit found to survive, given the trace's peak.
+
+    A larger pool can fail where a smaller one survives, so bisection alone would miss some. This
+    climbs from the peak in steps as fine as 0.1%, and bisects only the last.
+    """
+    trace = replace(trace, sizes=_packed(trace.sizes), events=_packed(trace.events))
+    steps = min(1000, max(20, 3 * _SEARCH_EVENTS[allocator.policy] // (len(trace.events) + 1)))
+    low = high = -(-peak // GRANULARITY)
+    while not survives(trace, high * GRANULARITY, allocator):
+        low, high = high + 1, high + 1 + high // steps
+    units = range(low, high)
+    found = bisect_left(units, True, key=lambda n: survives(trace, n * GRANULARITY, allocator))
+    return (low + found) * GRANULARITY
+
+
+def _packed(numbers: Sequence[int]) -> Sequence[int]:
+    return numbers if isinstance(numbers, array) else array("q", numbers)

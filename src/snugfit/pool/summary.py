@@ -1,0 +1,66 @@
+"""The figures of a replay that a person asks for."""
+
+from snugfit.causes.diagnose import diagnose
+from snugfit.pool.core import LARGEST_SIZE
+from snugfit.pool.replay import Allocator, Player, Replay, smallest_pool
+from snugfit.records.timeline import Timeline, peak_positions
+from snugfit.records.trace import ReplaySummary, Trace
+
+
+def summarize(trace: Trace, limit: int | None, allocator: Allocator) -> ReplaySummary:
+    """With no limit, a snapshot gets all it took, and any other trace its smallest pool."""
+    levels = trace.levels()
+    peak = max(levels, default=0)
+    smallest = smallest_pool(trace, peak, allocator)
+    recording = trace.recording if allocator.policy == "pytorch" else None
+    if limit is None:
+        limit = _as_recorded(trace, allocator) if recording else smallest
+
+    player = Player(trace, limit, allocator)
+    positions, stats = [], []
+    for position in peak_positions(levels):
+        if not player.advance(position + 1):
+            break
+        positions.append(position)
+        stats.append(player.pool.stats)
+    fits = player.advance()
+    last = player.pool.stats
+    diagnosis = None if fits else diagnose([player.incident()])
+    if fits:
+        player = Player(trace, limit, allocator)
+        player.advance(levels.index(peak) + 1 if levels else 0)
+
+    reproduced = None
+    if recording:
+        offsets = Replay(trace, limit, allocator).offsets
+        reproduced = sum(map(int.__eq__, offsets, recording.addresses))
+    series: dict[str, tuple[float | None, ...]] = {
+        "asked for": tuple(levels[position] for position in positions),
+        "in chunks": tuple(moment.in_use_bytes for moment in stats),
+        "pool": tuple(moment.pool_bytes for moment in stats),
+    }
+    return ReplaySummary(
+        allocator=allocator.policy,
+        growth=allocator.growth,
+        fits=fits,
+        limit_bytes=limit,
+        allocations=len(trace.sizes),
+        peak_bytes=peak,
+        peak_in_use_bytes=max(moment.peak_bytes for moment in [last, *stats]),
+        pool_bytes=max(moment.pool_bytes for moment in [last, *stats]),
+        fragmentation=player.pool.stats.fragmentation,
+        smallest_pool_bytes=smallest,
+        addresses_reproduced=reproduced,
+        diagnosis=diagnosis,
+        heap=player.heap(),
+        timeline=Timeline(tuple(positions), series, limit=limit),
+    )
+
+
+def _as_recorded(trace: Trace, allocator: Allocator) -> int:
+    player = Player(trace, LARGEST_SIZE - 1, allocator)
+    most = player.pool.stats.pool_bytes
+    for position in range(len(trace.events)):
+        player.advance(position + 1)
+        most = max(most, player.pool._pool_bytes)
+    return most
