@@ -11,7 +11,12 @@ extensions = cythonize(
             f"snugfit.pool.{name}",
             [f"src/snugfit/pool/{name}.py"],
             include_dirs=["src/snugfit/pool"],
-            extra_compile_args=["-O3", "-g", "-fno-tree-vectorize", "--param=max-inline-insns-auto=150"],
+            extra_compile_args=[
+                "-O3",
+                "-g",
+                "-fno-tree-vectorize",
+                "--param=max-inline-insns-auto=150",
+            ],
         )
         for name in COMPILED
     ],

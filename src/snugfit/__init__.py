@@ -13,6 +13,7 @@ _HOMES = {
     "Pool": "api.pool",
     "read_trace": "api.pool",
     "replay": "api.pool",
+    "write_trace": "api.pool",
     "cupy_pool": "api.arrays",
     "numpy_pool": "api.arrays",
     "plan_model": "api.plan",

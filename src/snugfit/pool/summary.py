@@ -1,8 +1,12 @@
 """The figures of a replay that a person asks for."""
 
+from dataclasses import replace
+
 from snugfit.causes.diagnose import diagnose
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.pool.replay import Allocator, Player, Replay, smallest_pool
+from snugfit.records.diagnosis import Cause, Diagnosis
+from snugfit.records.heap import Kind, Owner
 from snugfit.records.timeline import Timeline, peak_positions
 from snugfit.records.trace import ReplaySummary, Trace
 
@@ -25,7 +29,7 @@ def summarize(trace: Trace, limit: int | None, allocator: Allocator) -> ReplaySu
         stats.append(player.pool.stats)
     fits = player.advance()
     last = player.pool.stats
-    diagnosis = None if fits else diagnose([player.incident()])
+    diagnosis = None if fits else _diagnose(player)
     if fits:
         player = Player(trace, limit, allocator)
         player.advance(levels.index(peak) + 1 if levels else 0)
@@ -55,6 +59,27 @@ def summarize(trace: Trace, limit: int | None, allocator: Allocator) -> ReplaySu
         heap=player.heap(),
         timeline=Timeline(tuple(positions), series, limit=limit),
     )
+
+
+def _diagnose(player: Player) -> Diagnosis:
+    diagnosis = diagnose([player.incident()])
+    if diagnosis.cause is not Cause.UNKNOWN or player.trace.owners:
+        return diagnosis
+    player.trace = replace(player.trace, owners=_owners_by_lifetime(player.trace))
+    return diagnose([player.incident()])
+
+
+def _owners_by_lifetime(trace: Trace) -> list[Owner]:
+    """Where sizes can't tell, lifetimes can: a model's state stays, and a step's tensors go."""
+    born, lifetimes = {}, [len(trace.events)] * len(trace.sizes)
+    for position, event in enumerate(trace.events):
+        if event >= 0:
+            born[event] = position
+        else:
+            lifetimes[~event] = position - born.pop(~event)
+    stays = [lifetime > 0.7 * len(trace.events) for lifetime in lifetimes]
+    kept = Owner(Kind.WEIGHTS, "by their long lives"), Owner(Kind.ACTIVATIONS, "by their short lives")
+    return [kept[not stayed] for stayed in stays]
 
 
 def _as_recorded(trace: Trace, allocator: Allocator) -> int:

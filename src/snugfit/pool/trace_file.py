@@ -2,14 +2,31 @@
 
 from array import array
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
+from snugfit.logs.files import as_utf8, naming, read_blocks, whole, whole_lines
+from snugfit.logs.snapshot import is_pickle, read_snapshot_trace
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.records.errors import InputError
+from snugfit.records.sizes import format_size
 from snugfit.records.trace import Trace
 
 
-def parse_trace(lines: Iterable[str], name: str) -> Trace:
+def read_trace(path: str | Path) -> Trace:
+    """A trace file, or the history in a PyTorch memory snapshot."""
+    with naming(path):
+        blocks = read_blocks(path)
+        head = next(blocks)
+        if is_pickle(head):
+            return read_snapshot_trace(whole(head, blocks))
+        pieces = whole_lines(as_utf8(head, blocks))
+        return _parse(
+            chain.from_iterable(p.decode("utf-8-sig", "replace").splitlines() for p in pieces)
+        )
+
+
+def _parse(lines: Iterable[str]) -> Trace:
     sizes, events = array("q"), array("q")
     live: dict[str, int] = {}
     for number, line in enumerate(lines, 1):
@@ -23,12 +40,15 @@ def parse_trace(lines: Iterable[str], name: str) -> Trace:
             case []:
                 pass
             case words:
-                raise InputError(f"{name}, line {number}: {_fault(words, live)}")
+                raise InputError(f"line {number}: {_fault(words, live)}")
     if not sizes:
-        raise InputError(f"{name} has no allocations. A trace has lines such as 'a 1 4096'.")
-    if sum(sizes) >= LARGEST_SIZE << 12:
-        raise InputError(f"{name} allocates more than 1 EiB in all. Are its sizes in bytes?")
-    return Trace(sizes, events)
+        raise InputError("it has no allocations. A trace has lines such as 'a 1 4096'.")
+    trace = Trace(sizes, events)
+    if sum(sizes) > LARGEST_SIZE // 8 and max(trace.levels()) > LARGEST_SIZE // 8:
+        raise InputError(
+            f"it asks for more than {format_size(LARGEST_SIZE // 8)} at once. Are its sizes in bytes?"
+        )
+    return trace
 
 
 def write_trace(trace: Trace, path: str | Path) -> None:

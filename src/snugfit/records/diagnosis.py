@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from snugfit.records.heap import Heap
+from snugfit.records.heap import Heap, Kind
 from snugfit.records.incident import Device, Evidence, PoolState, Request
 from snugfit.records.timeline import Timeline
 
@@ -34,6 +34,38 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """Chunks that are one tensor's copies, or that have one owner."""
+
+    bytes: int
+    kind: Kind
+    what: str  # Such as `3 × float32[34716, 34716]`.
+    role: str  # Such as `a weight and Adam's two slots`.
+    line: int | None = None
+    chunk_sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """One cause's part of the blame."""
+
+    cause: Cause
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Another failure in the same log."""
+
+    line: int | None
+    process: str | None
+    pool: str | None
+    request_bytes: int | None
+    failed: bool | None
+    cause: Cause
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     cause: Cause
     summary: str
@@ -45,5 +77,23 @@ class Diagnosis:
     evidence: tuple[Evidence, ...] = ()
     fixes: tuple[Fix, ...] = ()  # Best first.
     notes: tuple[str, ...] = ()
+    holders: tuple[Holder, ...] = ()  # Largest first.
+    shares: tuple[Share, ...] = ()  # Only where more than one cause is to blame.
+    will_not_help: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    bring: tuple[str, ...] = ()  # What would settle it.
+    layer: str | None = None
+    source_line: str | None = None
+    process: str | None = None
+    others: tuple[Episode, ...] = ()
     heap: Heap = field(default=Heap(), repr=False)
     timeline: Timeline | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What came of one file among many."""
+
+    file: str
+    diagnosis: Diagnosis | None
+    error: str | None = None

@@ -1,5 +1,6 @@
 """What a pool held at one moment."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -73,3 +74,13 @@ class Heap:
     groups: tuple[SizeGroup, ...] = ()
     bins: tuple[Bin, ...] = ()
     complete: bool = True  # False where `chunks` leaves some out.
+
+
+def regions_of(chunks: Iterable[Chunk]) -> tuple[Region, ...]:
+    """The unbroken runs of chunks, for a source that names no regions."""
+    runs: list[list[int]] = []
+    for chunk in chunks:
+        if not runs or runs[-1][1] != chunk.address:
+            runs.append([chunk.address, chunk.address])
+        runs[-1][1] += chunk.size
+    return tuple(Region(start, end - start) for start, end in runs)

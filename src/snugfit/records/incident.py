@@ -1,6 +1,7 @@
 """What was known when memory ran out. Any part may be missing."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from snugfit.records.heap import Heap, Owner
@@ -10,6 +11,67 @@ from snugfit.records.timeline import Timeline
 class Evidence(NamedTuple):
     line: int | None  # Counted from 1; None for a measurement.
     text: str
+
+
+class Sign(Enum):
+    """Something that a log said."""
+
+    # The figures.
+    REQUEST = auto()
+    ERROR = auto()
+    LIMIT = auto()
+    IN_USE = auto()
+    PEAK = auto()
+    PROGRAM = auto()
+    CARD_MEMORY = auto()
+    DEVICE_READY = auto()
+    PROGRESS = auto()
+    # How it failed.
+    HOST_COPY = auto()  # An array could not be copied to the device.
+    FRAGMENTED = auto()  # The allocator said so itself.
+    CAPPED = auto()  # A limit that the user set was reached.
+    NO_CONTEXT = auto()  # There was no room even to open the device.
+    DRIVER_REFUSED = auto()
+    PINNED_REFUSED = auto()
+    RAM_REFUSED = auto()
+    SHARED_MEMORY_FULL = auto()
+    OOM_KILL = auto()
+    SIGKILL = auto()
+    CANCELLED = auto()  # By a person or a time limit.
+    LIBRARY_FAILED = auto()
+    LIBRARY_STARVED = auto()  # It said that memory was why.
+    LIBRARY_BROKEN = auto()  # Missing, or of the wrong version.
+    CRASH = auto()  # Any uncaught error.
+    # Warnings that a job survives.
+    SCRATCH_REFUSED = auto()
+    LARGE_HOST_ARRAY = auto()
+    OVER_COMPILER_BUDGET = auto()
+    CPU_NOTICE = auto()
+    NO_NUMA = auto()
+    ASYNC_HINT = auto()
+    # Why there is no GPU.
+    NO_DRIVER = auto()
+    OLD_DRIVER = auto()
+    NO_CARD = auto()
+    MISSING_LIBRARY = auto()
+    CARD_UNSUPPORTED = auto()
+    CPU_BUILD = auto()
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int | None
+    function: str = ""
+    code: str = ""
+
+    @property
+    def is_users(self) -> bool:
+        path = self.file.replace("\\", "/").lower()
+        parts = ("-packages/", "/lib/python", "<frozen", "<string>", "/torch/", "/keras/", "??")
+        return not any(part in path for part in (*parts, "tensorflow/python", "__autograph"))
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +93,7 @@ class PoolState:
     largest_free_bytes: int | None = None
     reserved_bytes: int | None = None  # Taken from the system so far, in use or not.
     peak_bytes: int | None = None
+    allocations: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,15 +101,47 @@ class Device:
     name: str | None = None
     total_bytes: int | None = None
     free_at_start_bytes: int | None = None
+    free_bytes: int | None = None  # When the request failed.
+    own_bytes: int | None = None  # Held by the failing process, its context included.
+    claimed_bytes: int | None = None  # What the words around the log say the card has.
+
+
+class Buffer(NamedTuple):
+    size: int
+    owner: Owner
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    """XLA's account of the one compiled program that did not fit."""
+
+    argument_bytes: int | None = None
+    output_bytes: int | None = None
+    temporary_bytes: int | None = None
+    padding_bytes: int | None = None
+    buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Incident:
-    framework: str | None = None  # tensorflow, jax, pytorch or onnxruntime.
+    framework: str | None = None  # tensorflow, jax, pytorch, onnxruntime, numpy or cupy.
     failed: bool | None = None
     request: Request = Request()
     pool: PoolState = PoolState()
     device: Device = Device()
-    heap: Heap = Heap()
+    heap: Heap = field(default=Heap(), repr=False)
+    program: Program = Program()
+    compiled: bool = False  # XLA asked, so the request may be a whole step's temporaries.
+    occupancy: str | None = None  # TensorFlow's map of 100 cells.
+    dialect: str | None = None  # Of TensorFlow: tf1, tf2 or keras3. Of PyTorch: torch1, torch2.
+    language: str = "python"
+    process: str | None = None  # Its rank or label, where several share the log.
     batch_size: int | None = None
+    parameters: int | None = None
+    steps_done: int = 0  # At least this many steps or runs were reported beforehand.
+    harmless_warnings: int = 0
+    driver_back_off: tuple[int, int] | None = None  # The first and least sizes that it refused.
+    frames: tuple[Frame, ...] = ()  # Outermost first.
+    signs: dict[Sign, Evidence] = field(default_factory=dict)
     timeline: Timeline | None = field(default=None, repr=False)

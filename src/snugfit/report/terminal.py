@@ -1,9 +1,13 @@
 """What every terminal view shares: consoles on which a user's text stays text."""
 
+import io
 import re
 import sys
+from collections.abc import Container, Iterable, Iterator, Sequence
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 # Control characters, the marks that reorder text, and the halves of broken characters.
@@ -19,7 +23,45 @@ def plain(words: str, style: str = "") -> Text:
     return Text(_ACTIVE.sub("?", words), style)
 
 
+def show(view: RenderableType, *, stderr: bool = False) -> None:
+    screen = console(stderr=stderr)
+    if screen.is_terminal:
+        screen.print(view)
+    else:
+        print(as_text(view), file=screen.file)
+
+
+def as_text(view: RenderableType) -> str:
+    """Unwrapped, so that a file or a pipe gets each sentence on one line."""
+    page = io.StringIO()
+    Console(file=page, width=1000, force_jupyter=False, color_system=None).print(view)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def columns(
+    rows: Iterable[Sequence[str | Text]], *, right: Container[int] = (), indent: int = 2
+) -> RenderableType:
+    """Aligned cells with no rules. The columns numbered in `right` hold figures."""
+    cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    table = Table.grid(padding=(0, 2))
+    for number in range(max(map(len, cells), default=0)):
+        is_figure = number in right
+        table.add_column(
+            justify="right" if is_figure else "left", no_wrap=is_figure, overflow="fold"
+        )
+    for row in cells:
+        table.add_row(*row)
+    return Padding(table, (0, 0, 0, indent), expand=False)
+
+
+def numbered(heading: str, items: Sequence[str]) -> Iterator[RenderableType]:
+    if items:
+        yield plain(f"\n{heading}", "bold")
+        yield columns([(f"{number}.", item) for number, item in enumerate(items, 1)], right=[0])
+
+
 def print_error(error: Exception) -> None:
-    named = isinstance(error, OSError) and error.filename
-    message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else error
+    message = str(error)
+    if isinstance(error, OSError) and error.filename:
+        message = f"{error.filename}: {error.strerror}"
     print(plain(f"snugfit: {message}"), file=sys.stderr)

@@ -1,0 +1,161 @@
+"""An Incident with what follows from it, and the form in which a cause answers."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from snugfit.causes.attribution import STATE, Attribution
+from snugfit.causes.families import Family, families
+from snugfit.causes.holders import inferred_holders, named_holders, program_holders
+from snugfit.causes.purpose import purpose
+from snugfit.devices.cards import Card, match_card
+from snugfit.records.diagnosis import Cause, Fix, Holder
+from snugfit.records.heap import Kind
+from snugfit.records.incident import Incident, Sign
+
+_CAUSE_OF = dict.fromkeys(STATE, Cause.MODEL_STATE)
+_CAUSE_OF |= {Kind.ACTIVATIONS: Cause.ACTIVATIONS, Kind.WORKSPACE: Cause.ACTIVATIONS}
+_CAUSE_OF |= {Kind.DATA: Cause.DATASET_ON_DEVICE}
+_CONTEXT_ALLOWANCE = 500 << 20
+
+
+@dataclass
+class Finding:
+    cause: Cause
+    summary: str
+    signs: tuple[Sign, ...] = ()  # The lines that prove it.
+    fixes: list[Fix | None] = field(default_factory=list)
+    notes: list[str | None] = field(default_factory=list)
+    will_not_help: list[str | None] = field(default_factory=list)
+    ruled_out: list[str] = field(default_factory=list)
+    bring: list[str] = field(default_factory=list)
+
+
+class Case:
+    def __init__(self, incident: Incident) -> None:
+        self.incident = incident
+        self.request, self.pool, self.device = incident.request, incident.pool, incident.device
+        self.signs = incident.signs
+        self.asked = incident.request.bytes or 0
+        self.purpose = purpose(incident)
+
+    @property
+    def refused(self) -> bool:
+        """Whether a pool refused a request that mattered."""
+        said = Sign.REQUEST in self.signs or Sign.ERROR in self.signs
+        held = (
+            self.pool.in_use_bytes is not None
+            or self.incident.heap.groups
+            or self.incident.heap.bins
+        )
+        return bool(said or held or self.incident.heap.chunks) and self.incident.failed is not False
+
+    @property
+    def on_host(self) -> bool:
+        return any(word in (self.pool.name or "") for word in ("cpu", "host", "numpy", "pinned"))
+
+    @cached_property
+    def card(self) -> Card | None:
+        return match_card(self.device.name) if self.device.name and not self.on_host else None
+
+    @property
+    def card_bytes(self) -> int | None:
+        if self.on_host:
+            return None
+        return self.device.total_bytes or (self.card.total_bytes if self.card else None)
+
+    @property
+    def capacity(self) -> int | None:
+        """The most that the pool could have held."""
+        if self.pool.limit_bytes is not None:
+            return self.pool.limit_bytes
+        if self.pool.reserved_bytes is not None and self.device.free_bytes is not None:
+            return self.pool.reserved_bytes + self.device.free_bytes
+        return self.device.free_at_start_bytes or self.card_bytes
+
+    @property
+    def headroom(self) -> int | None:
+        """What the pool had yet to take from the system."""
+        if self.pool.limit_bytes is None or self.pool.reserved_bytes is None:
+            return None
+        return self.pool.limit_bytes - self.pool.reserved_bytes
+
+    @property
+    def system_refused(self) -> bool:
+        """The pool was allowed to grow by enough, so what failed was the memory behind it."""
+        has_bfc_limit = self.incident.framework != "pytorch"
+        return (
+            has_bfc_limit and bool(self.asked) and (self.headroom or 0) >= self.asked * 1.001 + 256
+        )
+
+    @property
+    def held_by_others(self) -> int | None:
+        device = self.device
+        if device.total_bytes is None or self.on_host:
+            return None
+        if device.free_at_start_bytes is not None:
+            return device.total_bytes - device.free_at_start_bytes
+        if device.free_bytes is None or (device.own_bytes or self.pool.reserved_bytes) is None:
+            return None
+        own = device.own_bytes or (self.pool.reserved_bytes or 0) + _CONTEXT_ALLOWANCE
+        return max(0, device.total_bytes - device.free_bytes - own)
+
+    @cached_property
+    def knows_owners(self) -> bool:
+        return any(chunk.owner for chunk in self.incident.heap.chunks[:1000])
+
+    @cached_property
+    def attribution(self) -> Attribution:
+        return Attribution(self.incident, self.purpose, families(self.incident.heap, self.asked))
+
+    @cached_property
+    def kinds(self) -> list[tuple[Family, Kind]]:
+        return list(zip(self.attribution.families, self.attribution.kinds(), strict=True))
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        if self.knows_owners:
+            return named_holders(self.incident.heap)
+        if self.incident.program.buffers:
+            return program_holders(self.incident.program)
+        return inferred_holders(self.attribution, [kind for _, kind in self.kinds])
+
+    @cached_property
+    def held(self) -> Counter[Cause]:
+        """The bytes in use, by the cause that they point to."""
+        program = self.incident.program
+        if program.temporary_bytes is not None:
+            arguments = program.argument_bytes or 0
+            fresh = max(0, (program.output_bytes or 0) - arguments)  # The rest is the new state.
+            return Counter(
+                {Cause.MODEL_STATE: arguments, Cause.ACTIVATIONS: program.temporary_bytes + fresh}
+            )
+        held: Counter[Cause] = Counter()
+        for holder in self.holders:
+            held[_CAUSE_OF.get(holder.kind, Cause.UNKNOWN)] += holder.bytes
+        return held
+
+    @cached_property
+    def blame(self) -> Counter[Cause]:
+        """`held`, with the request."""
+        blame = self.held.copy()
+        if self.incident.program.temporary_bytes is None:
+            blame[self.request_points_to] += self.asked
+        return +blame
+
+    @property
+    def request_points_to(self) -> Cause:
+        if self.purpose is None and self.incident.compiled and self.attribution.families:
+            is_copy = any(map(self.attribution.is_request_sized, self.attribution.families))
+            return Cause.UNKNOWN if is_copy else Cause.ACTIVATIONS
+        return _CAUSE_OF.get(self.purpose, Cause.UNKNOWN) if self.purpose else Cause.UNKNOWN
+
+    @property
+    def batch_size(self) -> int | None:
+        shape = self.request.shape or ()
+        stated = self.incident.batch_size
+        if self.knows_owners or self.purpose is not Kind.ACTIVATIONS or len(shape) < 2:
+            return stated
+        if len(shape) == 2 or "backpropfilter" in (self.request.op or "").lower():
+            return stated if stated else None  # Rows may be the batch times a length.
+        return shape[0] if shape[0] > 1 or not stated else stated

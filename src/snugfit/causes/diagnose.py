@@ -1,0 +1,136 @@
+"""Asks each cause in turn, and sets out the first that answers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from snugfit.causes import calm, contents, inside, outside
+from snugfit.causes.case import Case, Finding
+from snugfit.causes.purpose import layer_of
+from snugfit.records.diagnosis import Cause, Diagnosis, Episode, Share
+from snugfit.records.incident import Evidence, Incident, Sign
+from snugfit.records.sizes import format_size as size
+
+Item = TypeVar("Item")
+
+# What lies outside the heap comes first: a starved pool fills up with innocent tensors.
+CAUSES = (
+    outside.pinned_host,
+    outside.host_ram,
+    outside.pool_limit_reached,
+    outside.other_process,
+    outside.library_workspace,
+    inside.oversized_tensor,
+    inside.fragmentation,
+    inside.leak,
+    contents.contents,
+    calm.no_gpu,
+    calm.not_a_failure,
+    calm.healthy,
+)
+_ABOUT_CONTENTS = (Cause.MODEL_STATE, Cause.ACTIVATIONS, Cause.DATASET_ON_DEVICE)
+_MOST_HOLDERS = 40
+_MOST_EPISODES = 16
+
+
+def diagnose(incidents: Sequence[Incident]) -> Diagnosis:
+    """The diagnosis of the first incident, with a line on each of the rest."""
+    incident = incidents[0]
+    case = Case(incident)
+    finding = _find(case)
+    users = [frame for frame in incident.frames if frame.is_users]
+    return Diagnosis(
+        finding.cause,
+        finding.summary,
+        incident.framework,
+        incident.failed,
+        incident.request,
+        incident.pool,
+        incident.device,
+        evidence=_evidence(case, finding),
+        fixes=_present(finding.fixes),
+        notes=_present([*finding.notes, *_notes(case, finding)]),
+        holders=tuple(case.holders[:_MOST_HOLDERS]),
+        shares=_shares(case, finding),
+        will_not_help=_present(finding.will_not_help),
+        ruled_out=tuple(finding.ruled_out),
+        bring=tuple(finding.bring),
+        layer=layer_of(incident),
+        source_line=str(users[-1]) if users else None,
+        process=incident.process,
+        others=tuple(map(_episode, incidents[1 : 1 + _MOST_EPISODES])),
+        heap=incident.heap,
+        timeline=incident.timeline,
+    )
+
+
+def _find(case: Case) -> Finding:
+    return next(filter(None, (cause(case) for cause in CAUSES)), None) or calm.unknown(case)
+
+
+def _present(items: Iterable[Item | None]) -> tuple[Item, ...]:
+    return tuple(item for item in items if item is not None)
+
+
+def _evidence(case: Case, finding: Finding) -> tuple[Evidence, ...]:
+    lines = {case.signs[sign] for sign in finding.signs if sign in case.signs}
+    if finding.cause in (*_ABOUT_CONTENTS, Cause.LEAK):
+        cited = {holder.line for holder in case.holders[:2]}
+        lines |= {
+            Evidence(group.line, f"{group.copies} Chunks of size {group.size}")
+            for group in case.incident.heap.groups
+            if group.line
+            and group.line in cited
+            and group.size * group.copies >= case.holders[0].bytes / 100
+        }
+    return tuple(sorted(lines, key=lambda said: (said.line or 0, said.text)))
+
+
+def _notes(case: Case, finding: Finding) -> Iterator[str]:
+    incident, device = case.incident, case.device
+    total, claimed = device.total_bytes, device.claimed_bytes
+    if total and claimed and claimed > 1.2 * total:
+        yield f"The card has {size(total)}, not the {size(claimed)} that the text around the log says."
+    if case.refused and (count := incident.harmless_warnings):
+        warnings = f"{count} warnings that say" if count > 1 else "warning that says"
+        yield f'The {warnings} "not a failure" {"are" if count > 1 else "is"} harmless.'
+    heap = incident.heap
+    if (heap.chunks or heap.bins) and not heap.complete:
+        ends_early = Sign.LIMIT not in case.signs
+        yield "The dump is cut off." if ends_early else "Part of the dump is missing."
+    if finding.cause in _ABOUT_CONTENTS and (free := _stranded(case)):
+        yield f"{size(free)} is free but in pieces too small for the request."
+
+
+def _stranded(case: Case) -> int:
+    capacity, in_use = case.capacity, case.pool.in_use_bytes
+    if capacity is None or in_use is None or not 0 < case.asked <= capacity - in_use:
+        return 0
+    return capacity - in_use if capacity - in_use > capacity / 20 else 0
+
+
+def _shares(case: Case, finding: Finding) -> tuple[Share, ...]:
+    if finding.cause not in (*_ABOUT_CONTENTS, Cause.OTHER_PROCESS):
+        return ()
+    blame = case.blame.copy()
+    del blame[Cause.UNKNOWN]
+    if not case.held:  # Nothing says who holds the pool, so it all goes with the verdict.
+        blame.clear()
+        if finding.cause is not Cause.OTHER_PROCESS:
+            blame[finding.cause] = (case.pool.in_use_bytes or 0) + case.asked
+    blame[Cause.FRAGMENTATION] = _stranded(case)
+    if (case.held_by_others or 0) > 0.22 * (case.card_bytes or 0):  # A desktop takes up to that.
+        blame[Cause.OTHER_PROCESS] = case.held_by_others or 0
+    shares = [Share(*share) for share in blame.most_common() if share[1] > 0.15 * blame.total()]
+    return tuple(shares) if len(shares) > 1 else ()
+
+
+def _episode(incident: Incident) -> Episode:
+    said = incident.signs.get(Sign.REQUEST) or incident.signs.get(Sign.ERROR)
+    return Episode(
+        said.line if said else None,
+        incident.process,
+        incident.pool.name,
+        incident.request.bytes,
+        incident.failed,
+        _find(Case(incident)).cause,
+    )

@@ -1,0 +1,57 @@
+"""What a change would save, and what would be enough."""
+
+from snugfit.causes.case import Case
+from snugfit.causes.purpose import in_backward_pass
+from snugfit.devices.limits import smallest_card
+from snugfit.records.diagnosis import Cause, Fix
+from snugfit.records.sizes import GIB, format_size
+
+
+def larger_card(case: Case, expected: int, least: int) -> Fix | None:
+    """`least` gets past this request, and `expected` is an estimate for the whole step."""
+    needs = (
+        f"{format_size(least)} only gets past this request; expect {_about(expected)} (estimate)"
+    )
+    if case.on_host:
+        return Fix(f"Raise the pool's limit. {needs}.")
+    card = smallest_card(expected, case.incident.framework)
+    if card is None:
+        return None
+    if case.card_bytes and card.total_bytes <= case.card_bytes * 1.05:
+        return Fix(f"Use a larger card. {needs}.")
+    return Fix(f"Use a card with {card.nominal_gib} GiB or more. {needs}.")
+
+
+def largest_batch(case: Case) -> int | None:
+    """An estimate. The step had not finished, so what it had allocated is only a floor."""
+    batch, capacity = case.batch_size, case.capacity
+    scaling = case.blame[Cause.ACTIVATIONS]
+    if not batch or not capacity or not case.held[Cause.ACTIVATIONS]:
+        return None
+    fixed = case.blame.total() - scaling
+    gradients = case.held[Cause.MODEL_STATE] // 3
+    room = capacity - fixed - gradients
+    return max(0, min(batch - 1, int(batch * room / (scaling * unfinished_factor(case)))))
+
+
+def unfinished_factor(case: Case) -> float:
+    """How much more the whole step may need than was reached, with fragmentation."""
+    if case.incident.program.temporary_bytes is not None or case.incident.compiled:
+        return 1.15
+    return 1.4 if in_backward_pass(case.incident) else 2.5
+
+
+def snugfit_fit(case: Case) -> Fix | None:
+    incident = case.incident
+    if incident.framework != "tensorflow" or incident.language != "python" or case.knows_owners:
+        return None
+    if not incident.frames and incident.dialect is None:
+        return None
+    command = "`snugfit fit SCRIPT` may train it as it is, to the same weights"
+    if incident.dialect == "keras3":
+        return Fix(f"{command}. `snugfit plan SCRIPT` gives exact figures first.")
+    return Fix(f"On Keras 3 (TensorFlow 2.16 or later), {command}.")
+
+
+def _about(size: int) -> str:
+    return f"about {size / GIB:.0f} GiB" if size > 10 * GIB else f"about {format_size(size)}"

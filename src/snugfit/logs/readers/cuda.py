@@ -1,0 +1,62 @@
+"""The GPU's driver and libraries, whichever framework passes their words on."""
+
+from snugfit.logs.scan import note, on
+from snugfit.logs.story import Hit, Story
+from snugfit.records.incident import Sign
+
+note(
+    Sign.NO_CARD,
+    "NO_DEVICE detected GPUs",
+    r"ERROR_NO_DEVICE|no \w{4}-capable device|No \w{3,4} GPUs are",
+)
+note(Sign.NO_CARD, "cuInit", r"failed call to cuInit(?!.{0,40}(?:OUT_OF_MEM|INSUFFICIENT))")
+note(Sign.NO_DRIVER, "driver", "kernel driver does not appear to be running|Found no NVIDIA driver")
+note(
+    Sign.OLD_DRIVER,
+    "insufficient INSUFFICIENT old DSO",
+    "driver version is insufficient|INSUFFICIENT_DRIVER|driver on your system is too old"
+    "|does not match DSO version",
+)
+note(
+    Sign.LIBRARY_BROKEN,
+    "runtime Possibly load locate",
+    "Loaded runtime CuDNN library|Possibly insufficient driver version"
+    "|Could not (?:load library|locate) (?:lib)?(?:cudnn|cublas|zlib)",
+)
+note(
+    Sign.LIBRARY_FAILED,
+    "handle _STATUS_ valid",
+    r"(?:ould not|ailed to) create (?i:cudnn|cublas|cusolver|cufft|miopen|rocblas) handle"
+    r"|CU(?:BLAS|DNN|SOLVER)_STATUS_(?:ALLOC_FAILED|NOT_INITIALIZED|INTERNAL_ERROR)"
+    r"|Unable to find a valid cuDNN algorithm",
+)
+note(Sign.LIBRARY_STARVED, "ALLOC_FAILED", "_STATUS_ALLOC_FAILED")
+
+
+@on("usage:", r"Memory usage: <int> bytes free, <int> bytes total")
+def _memory_after_failure(story: Story, hit: Hit, free: int, total: int) -> None:
+    story.cards[0].update(free_bytes=free, total_bytes=total)
+    story.note(Sign.CARD_MEMORY, hit)
+
+
+@on("device:", r"ailed to allocate \S{1,12} \(<int> bytes\) from device")
+@on("unified", r"ailed to alloc <int> bytes unified memory")
+def _device_refused(story: Story, hit: Hit, size: int) -> None:
+    story.note(Sign.DRIVER_REFUSED, hit)
+    story.back_off(Sign.DRIVER_REFUSED, size)
+
+
+@on("host:", r"ailed to alloc <int> bytes on host")
+@on("pinned", r"ould not allocate pinned host (?:memory )?of size: <int>")
+def _pinned_refused(story: Story, hit: Hit, size: int) -> None:
+    story.note(Sign.PINNED_REFUSED, hit)
+    story.back_off(Sign.PINNED_REFUSED, size)
+
+
+@on(
+    "cuDevicePrimaryCtxRetain cuCtxCreate implicit cuInit",
+    r"(?:cuDevicePrimaryCtxRetain|cuCtxCreate|cuInit|implicit initialization on GPU)"
+    r"(?s:.){0,60}?(?:OUT_OF_MEMORY|out of memory)",
+)
+def _no_context(story: Story, hit: Hit) -> None:
+    story.error(hit, None, None).signs[Sign.NO_CONTEXT] = hit.evidence

@@ -1,0 +1,45 @@
+"""Ordinary RAM running out: refusals, and kills by the kernel or a scheduler."""
+
+import re
+
+from snugfit.logs.scan import note, on
+from snugfit.logs.story import Hit, Story
+from snugfit.records.incident import Sign
+
+note(Sign.LARGE_HOST_ARRAY, "tcmalloc", r"tcmalloc: large alloc")
+note(
+    Sign.OOM_KILL,
+    "oom OOM OUT_OF_ME Out limit memory",
+    r"invoked oom-killer|oom[-_]kill(?: event|:)|OOMKilled|Out of memory: Kill|task \d+: Out Of Memory"
+    r"|State:? OUT_OF_ME|TERM_MEMLIMIT|[Ee]xceeded (?:job|step) memory limit"
+    r"|due to the node running low on memory|crashed after using all available RAM",
+)
+note(
+    Sign.SIGKILL,
+    "Killed SIGKILL 137",
+    r"(?:\n|\d\x20+|\]|s/it|it/s|step)\x20*Killed(?=: 9|\x20*\n|\x20{2}|\x20+python|\x20+\(core)"
+    r"|signal:? (?:9 \(Killed|Killed|SIGKILL)|[Ss]ignal 9 \(SIGKILL|Signals\.SIGKILL"
+    r"|signal 9: SIGKILL|exit (?:code|status):? 137(?!\d)",
+)
+note(
+    Sign.CANCELLED, "TIME PREEMPTION walltime", r"DUE TO (?:TIME LIMIT|PREEMPTION)|walltime \d+ exc"
+)
+
+
+@on("bad_alloc", r"std::bad_alloc(?!: (?:out_of_memory|CUDA|cuda))")
+@on("Cannot", r"Errno 12\] Cannot allocate memory")
+@on("MemoryError", r"\nMemoryError(?=:?\x20*\n)")
+@on("vector", r"cannot allocate vector of size")
+def _refused(story: Story, hit: Hit) -> None:
+    story.error(hit, None, None).signs[Sign.RAM_REFUSED] = hit.evidence
+
+
+@on(
+    "array",
+    r"Unable to allocate [\d.]+ \w+ for an array with shape \(([\d,\s]+)\) and data type (\w+)",
+)
+def _array_refused(story: Story, hit: Hit, dims: str, dtype: str) -> None:
+    shape = tuple(map(int, re.findall(r"\d{1,19}", dims)))
+    failure = story.error(hit, None, None, shape=shape, dtype=dtype)
+    failure.pool["name"] = "cpu"
+    failure.signs[Sign.RAM_REFUSED] = hit.evidence

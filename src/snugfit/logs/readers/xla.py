@@ -1,0 +1,106 @@
+"""XLA's errors and buffer reports, on GPUs and TPUs, under JAX or TensorFlow."""
+
+import re
+
+from snugfit.logs.failure import Failure
+from snugfit.logs.scan import note, on
+from snugfit.logs.story import Hit, Story
+from snugfit.records.heap import Kind, Owner
+from snugfit.records.incident import Buffer, Frame, Sign
+from snugfit.records.tensors import dtype_name
+
+_MOST_BUFFERS = 20
+_PROGRAM_PARTS = {
+    "parameter": "argument_bytes",
+    "arguments": "argument_bytes",
+    "maybe_live_out": "output_bytes",
+    "temp": "temporary_bytes",
+    "program": "temporary_bytes",
+}
+
+note(Sign.OVER_COMPILER_BUDGET, "rematerialization", r"reduce memory use below")
+note(Sign.CPU_BUILD, "CUDA-enabled", "CUDA-enabled jaxlib is not installed", "jax")
+note(Sign.NO_CARD, "GPU/TPU", "No GPU/TPU found", "jax")
+
+
+@on("jax Jax pjrt_", r"jaxlib|JaxRuntimeError|[/\\]jax[/\\]|pjrt_stream_executor_client")
+def _jax(story: Story, hit: Hit) -> None:
+    story.mention("jax")
+
+
+@on("while", r"ut of memory (?:while trying to )?allocat(?:e|ing) <size>")
+@on("request", r"Failed to allocate request for \S{1,12} \(<int>B\)")
+@on("possible", r"Attempting to (?:allocate|reserve) <size>(?=(?s:.){0,60}?That was not possible)")
+@on("0x", r"Could not allocate <int> bytes in memory")
+def _refused(story: Story, hit: Hit, size: int | None) -> Failure:
+    failure = story.error(hit, None, size)
+    failure.from_xla = True
+    if re.search(r"(?i)ut\s*of\s*memory\s*allocating", hit.text[hit.start : hit.start + 30]):
+        failure.signs[Sign.RAM_REFUSED] = hit.evidence  # The CPU client's wording.
+    return failure
+
+
+@on("exceed", r"Allocation \(size=<int>\) would exceed memory \(size=<int>\)")
+def _larger_than_memory(story: Story, hit: Hit, size: int, limit: int) -> None:
+    _refused(story, hit, size).pool["limit_bytes"] = limit
+
+
+@on("space", r"Ran out of memory in memory space (\w+)\.(?: Used <size> of <size>)?")
+def _program_too_large(
+    story: Story, hit: Hit, space: str, _: int | None, limit: int | None
+) -> None:
+    _refused(story, hit, None).pool.update(name=space, limit_bytes=limit)
+
+
+@on("Due", r"Due to fragmentation, the largest contiguous region of free memory is <size>")
+def _fragmented(story: Story, hit: Hit, largest: int) -> None:
+    if failure := story.latest():
+        failure.signs[Sign.FRAGMENTED] = hit.evidence
+        failure.pool["largest_free_bytes"] = largest
+
+
+@on("There", r"There are <size> free")
+def _free(story: Story, hit: Hit, free: int) -> None:
+    if failure := story.latest():
+        failure.device["free_bytes"] = free
+
+
+@on("allocation:", r"(parameter|maybe_live_out|temp) allocation: <size>")
+@on("hbm", r"(program|arguments)\s++<size>(?<=[BKMGT])")
+def _program_part(story: Story, hit: Hit, part: str, size: int) -> None:
+    failure = story.latest()
+    if failure is None:
+        failure = _refused(story, hit, None)
+    failure.program.setdefault(_PROGRAM_PARTS[part], size)
+    if _PROGRAM_PARTS[part] == "temporary_bytes":
+        failure.signs.setdefault(Sign.PROGRAM, hit.evidence)
+
+
+@on(
+    "Shape: Subshape:",
+    r"Size: <size>((?:(?!Size:)(?s:.)){0,2000}?)(Shape|Subshape): (\w{2,12})\[([\d,]{0,200})\]",
+)
+def _buffer(story: Story, hit: Hit, size: int, details: str, *shape: str) -> None:
+    failure = story.latest()
+    if failure is None or len(failure.program.get("buffers", ())) >= _MOST_BUFFERS:
+        return
+    word, dtype, dims = shape
+    op = re.search(r'op_name="([^"\[]{1,400})', details)
+    is_argument = word == "Subshape" or "parameter" in details
+    owner = Owner(
+        Kind.WEIGHTS if is_argument else Kind.ACTIVATIONS,
+        "an argument" if is_argument else "/".join(op[1].split("/")[-2:]) if op else "a temporary",
+        tuple(map(int, re.findall(r"\d{1,19}", dims))),
+        dtype_name(dtype),
+    )
+    source = re.search(r'source_file="([^"]{1,400})"\s*source_line=(\d{1,9})', details)
+    if source and "buffers" not in failure.program:
+        failure.frames.append(Frame(source[1], int(source[2])))
+    buffers = failure.program.get("buffers", ())
+    failure.program["buffers"] = (*buffers, Buffer(size, owner, hit.line))
+
+
+@on("padding:", r"Extra memory due to padding: <size>")
+def _padding(story: Story, hit: Hit, size: int) -> None:
+    if failure := story.latest():
+        failure.program["padding_bytes"] = failure.program.get("padding_bytes", 0) + size

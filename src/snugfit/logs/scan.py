@@ -1,0 +1,115 @@
+"""How a reader states the lines that it knows, and how they are found.
+
+A reader is a module of functions under `@on(keyword, pattern)`. In a pattern a space stands for
+any white space or none, which is what wraps and lost newlines leave, and `<size>` and `<int>`
+capture numbers. The function gets the story so far, the evidence, and the captured groups.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+from ahocorasick_rs import AhoCorasick
+
+from snugfit.logs.story import Hit, Story
+from snugfit.logs.unwrap import Passage
+from snugfit.records.incident import Evidence, Sign
+from snugfit.records.sizes import parse_size
+
+Handler = TypeVar("Handler", bound=Callable[..., None])
+
+_PLACEHOLDERS = {
+    "size": r"\d{1,20}(?:\.\d{1,9})?(?:\s*(?:[KMGTPE]i?B|bytes)|\x20?B(?!in)|[KMGT](?![a-z]))?",
+    "int": r"\d{1,20}",
+}
+_CONVERTERS: dict[str, Callable[[str], int]] = {"size": parse_size, "int": int}
+_LONGEST_QUOTE = 400
+
+
+@dataclass
+class Rule:
+    keywords: tuple[str, ...]  # The pattern is tried only on text that has one of these.
+    source: str
+    handle: Callable[..., None]
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        numbers = count()
+        source = re.sub(
+            "<(size|int)>",
+            lambda kind: f"(?P<{kind[1]}_{next(numbers)}>{_PLACEHOLDERS[kind[1]]})",
+            self.source.replace(" ", r"\s*+"),
+        )
+        return re.compile(source, re.ASCII)
+
+    def values(self, match: re.Match[str]) -> list[Any]:
+        values: list[Any] = list(match.groups())
+        for name, number in self.pattern.groupindex.items():
+            if values[number - 1] is not None:
+                values[number - 1] = _CONVERTERS[name.partition("_")[0]](values[number - 1])
+        return values
+
+
+_RULES: list[Rule] = []
+
+
+def on(keywords: str, pattern: str) -> Callable[[Handler], Handler]:
+    def register(handle: Handler) -> Handler:
+        _RULES.append(Rule(tuple(keywords.split()), pattern, handle))
+        return handle
+
+    return register
+
+
+def note(sign: Sign, keywords: str, pattern: str, framework: str | None = None) -> None:
+    """A line that says one thing, with no figures."""
+
+    @on(keywords, pattern)
+    def handle(story: Story, hit: Hit) -> None:
+        story.note(sign, hit)
+        story.mention(framework)
+
+
+class _Found(NamedTuple):
+    start: int
+    order: int
+    match: re.Match[str]
+
+
+def scan(passage: Passage, story: Story, between: Callable[[Story, str, int, int], None]) -> None:
+    """Hands each known line to its reader, in order, and the text between them to `between`."""
+    text = "\n" + "\n".join(passage.lines) + "\n"
+    story.stream = passage.stream
+    place, position = -1, 0
+    for start, order, match in sorted(_matches(text), key=lambda found: found[:2]):
+        between(story, text, position, start)
+        place += text.count("\n", position, start)
+        position = start
+        line = min(place + (text[start] == "\n"), len(passage.lines) - 1)
+        quote = _quote(passage.lines[line], match[0])
+        hit = Hit(Evidence(passage.numbers[line], quote), text, start)
+        _RULES[order].handle(story, hit, *_RULES[order].values(match))
+    between(story, text, position, len(text))
+
+
+def _matches(text: str) -> Iterator[_Found]:
+    present = set(_keywords().find_matches_as_strings(text, overlapping=True))
+    for order, rule in enumerate(_RULES):
+        if not rule.keywords or not present.isdisjoint(rule.keywords):
+            yield from (_Found(m.start(), order, m) for m in rule.pattern.finditer(text))
+
+
+@cache
+def _keywords() -> AhoCorasick:
+    return AhoCorasick(sorted({keyword for rule in _RULES for keyword in rule.keywords}))
+
+
+def _quote(line: str, matched: str) -> str:
+    """The line without its record prefix. Of a very long one, the part that matched."""
+    if len(line) > _LONGEST_QUOTE * 3:
+        line = matched
+    message = re.sub(r"^.{0,250}?\.(?:cc|h):\d+\] ", "", line)
+    return message.strip()[:_LONGEST_QUOTE]

@@ -1,0 +1,210 @@
+"""PyTorch's memory snapshots: the final segments, and the events that led to them."""
+
+import io
+import pickle
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from snugfit.records.errors import InputError
+from snugfit.records.heap import Chunk, Heap, Kind, Owner, Region
+from snugfit.records.incident import Device, Frame, Incident, PoolState, Request
+from snugfit.records.sizes import MIB
+from snugfit.records.timeline import Timeline, peak_positions
+from snugfit.records.trace import Recording, Segment, Trace
+
+Entry = dict[str, Any]
+_KINDS = (  # The first that any frame matches.
+    (Kind.OPTIMIZER, re.compile(r"optim\w*\.py|[/\\]optim[/\\]")),
+    (Kind.GRADIENTS, re.compile(r"AccumulateGrad|Reducer")),
+    (Kind.WORKSPACE, re.compile(r"(?i)cublas_?\w*handle|workspace")),
+    (Kind.ACTIVATIONS, re.compile(r"\.py forward$|_call_impl$")),
+    (Kind.GRADIENTS, re.compile(r"Backward|autograd::Engine")),
+    (Kind.WEIGHTS, re.compile(r"module\.py _apply|\.py (__init__|load\w*|from_pretrained)$")),
+)
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise InputError(
+            f"it is a pickle that would run code ({module[:40]}.{name[:40]}), so it was not "
+            "loaded. A snapshot from torch.cuda.memory._dump_snapshot() holds only data."
+        )
+
+
+def is_pickle(head: bytes) -> bool:
+    return head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
+
+
+@contextmanager
+def _as_snapshot() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Unpickling is documented to raise almost anything.
+        raise InputError("it is a pickle, but not a whole PyTorch memory snapshot.") from error
+
+
+def read_snapshot(content: bytes) -> Incident:
+    with _as_snapshot():
+        return _Snapshot(content).incident()
+
+
+def read_snapshot_trace(content: bytes) -> Trace:
+    with _as_snapshot():
+        return _Snapshot(content).trace()
+
+
+class _Snapshot:
+    """The part about one device: the one that ran out, or else the fullest."""
+
+    def __init__(self, content: bytes) -> None:
+        loaded = _DataOnly(io.BytesIO(content)).load()
+        segments = loaded if isinstance(loaded, list) else loaded["segments"]
+        traces = dict(
+            enumerate([] if isinstance(loaded, list) else loaded.get("device_traces", []))
+        )
+
+        def interest(device: int) -> tuple[bool, int]:
+            held = sum(one["total_size"] for one in segments if one.get("device", 0) == device)
+            return any(event["action"] == "oom" for event in traces.get(device, [])), held
+
+        device = max({*traces, *(one.get("device", 0) for one in segments)}, key=interest)
+        self.segments: list[Entry] = [one for one in segments if one.get("device", 0) == device]
+        self.events: list[Entry] = traces.get(device, [])
+        self._owners: dict[tuple[int, ...], Owner] = {}
+
+    def incident(self) -> Incident:
+        failures = [place for place, event in enumerate(self.events) if event["action"] == "oom"]
+        segments = self._state_before(failures[0] if failures else len(self.events))
+        chunks = tuple(chunk for segment in segments for chunk in _with_holes(segment))
+        reserved = sum(segment.size for segment in segments)
+        levels = self.trace().levels()[sum(len(one.chunks) for one in self._state_before(0)) :]
+        positions = peak_positions(levels)
+        request, device = Request(), Device()
+        if failures:
+            event = self.events[failures[0]]
+            owner = self._owner(event)
+            request = Request(int(event["size"]), op=owner.name, owner=owner)
+            device = Device(free_bytes=event.get("device_free"))
+        pool = PoolState(
+            limit_bytes=None if device.free_bytes is None else reserved + device.free_bytes,
+            in_use_bytes=sum(chunk.size for chunk in chunks if chunk.in_use),
+            largest_free_bytes=max((c.size for c in chunks if not c.in_use), default=0),
+            reserved_bytes=reserved,
+            peak_bytes=max(levels, default=None),
+        )
+        timeline = Timeline(tuple(positions), {"in use": tuple(levels[p] for p in positions)})
+        return Incident(
+            "pytorch",
+            failed=bool(failures),
+            request=request,
+            pool=pool,
+            device=device,
+            heap=Heap(chunks, tuple(Region(one.address, one.size) for one in segments)),
+            dialect="torch2",
+            timeline=timeline if levels else None,
+        )
+
+    def trace(self) -> Trace:
+        start = self._state_before(0)
+        blocks = [(chunk, segment.stream) for segment in start for chunk in segment.chunks]
+        live = {chunk.address: block for block, (chunk, _) in enumerate(blocks)}
+        events = array("q", range(len(blocks)))
+        new_segments: dict[int, int] = {}
+        freed_segments: dict[int, list[int]] = {}
+        for event in self.events:
+            match event["action"]:
+                case "alloc":
+                    live[event["addr"]] = len(blocks)
+                    events.append(len(blocks))
+                    blocks.append((self._chunk(event), event["stream"]))
+                case "free_completed" if event["addr"] in live:
+                    events.append(~live.pop(event["addr"]))
+                case "segment_alloc":
+                    new_segments[len(blocks)] = event["addr"]
+                case "segment_free":
+                    freed_segments.setdefault(len(blocks), []).append(event["addr"])
+        addresses = [chunk.address for chunk, _ in blocks]
+        streams = [stream for _, stream in blocks]
+        return Trace(
+            array("q", (chunk.requested or chunk.size for chunk, _ in blocks)),
+            events,
+            [chunk.owner for chunk, _ in blocks],
+            Recording(start, addresses, streams, new_segments, freed_segments),
+        )
+
+    def _state_before(self, position: int) -> tuple[Segment, ...]:
+        """Undoes events from the end, since the history is bounded and may begin mid-run."""
+        segments: dict[int, Segment] = {}
+        live: dict[int, Chunk] = {}
+        for one in self.segments:
+            address, small = one["address"], one["segment_type"] == "small"
+            segments[address] = Segment(address, one["total_size"], one["stream"], small)
+            for block in one["blocks"]:
+                if block["state"] != "inactive":
+                    requested = block.get("requested_size")
+                    live[address] = Chunk(
+                        address, block["size"], True, requested, self._owner(block)
+                    )
+                address += block["size"]
+        born = {e["addr"]: e for e in self.events[:position] if e["action"] == "alloc"}
+        for event in reversed(self.events[position:]):
+            address, size = event.get("addr", 0), event.get("size", 0)
+            match event["action"]:
+                case "alloc":
+                    live.pop(address, None)
+                case "free_completed":
+                    live[address] = self._chunk(
+                        event | {"frames": born.get(address, {}).get("frames")}
+                    )
+                case "segment_alloc":
+                    segments.pop(address, None)
+                case "segment_free":
+                    segments[address] = Segment(address, size, event["stream"], size <= 2 * MIB)
+        return _fill(sorted(segments.values()), sorted(live.values(), key=lambda c: c.address))
+
+    def _chunk(self, event: Entry) -> Chunk:
+        size = int(event["size"])
+        return Chunk(event["addr"], -(-size // 512) * 512, True, size, self._owner(event))
+
+    def _owner(self, entry: Entry) -> Owner:
+        entries = entry.get("frames") or ()
+        key = tuple(map(id, entries))  # The pickle shares frames between events.
+        if key not in self._owners:
+            frames = [Frame(str(one["filename"]), one["line"], str(one["name"])) for one in entries]
+            lines = [f"{frame.file} {frame.function}" for frame in frames]
+            kind = next((k for k, sign in _KINDS if any(map(sign.search, lines))), Kind.OTHER)
+            users = (frame for frame in frames if frame.file.endswith(".py") and frame.is_users)
+            fallback = "the backward pass" if kind is Kind.GRADIENTS else "no stack recorded"
+            self._owners[key] = Owner(kind, str(next(users, fallback)))
+        return self._owners[key]
+
+
+def _fill(segments: list[Segment], chunks: list[Chunk]) -> tuple[Segment, ...]:
+    """Puts chunks in their segments. An event gives only the size asked for, not the block's."""
+    starts = [segment.address for segment in segments]
+    contents: list[list[Chunk]] = [[] for _ in segments]
+    for chunk, following in zip(chunks, [*chunks[1:], None], strict=False):
+        place = bisect_right(starts, chunk.address) - 1
+        end = segments[place].address + segments[place].size if place >= 0 else 0
+        room = min(end, following.address if following else end) - chunk.address
+        if room > 0:
+            # The large pool never leaves a hole of 1 MiB or less.
+            unsplit = room < chunk.size or (not segments[place].small and room - chunk.size <= MIB)
+            contents[place].append(chunk._replace(size=room) if unsplit else chunk)
+    return tuple(s._replace(chunks=tuple(c)) for s, c in zip(segments, contents, strict=True))
+
+
+def _with_holes(segment: Segment) -> Iterator[Chunk]:
+    end = segment.address
+    for chunk in (*segment.chunks, Chunk(segment.address + segment.size, 0, True)):
+        if chunk.address > end:
+            yield Chunk(end, chunk.address - end, False)
+        if chunk.size:
+            yield chunk
+        end = chunk.address + chunk.size

@@ -1,0 +1,196 @@
+"""What the readers have learnt of a log so far, and the Incidents that it comes to."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from snugfit.logs.failure import Failure
+from snugfit.logs.unwrap import Stream
+from snugfit.records.incident import Device, Evidence, Frame, Incident, PoolState, Request, Sign
+
+MOST_FAILURES = 200  # Later ones only repeat the tale.
+_DIALECTS = ("keras3", "tf2", "tf1", "torch2", "torch1")  # The first that was seen wins.
+_FATAL = (Sign.OOM_KILL, Sign.SIGKILL, Sign.LIBRARY_FAILED, Sign.CRASH, Sign.SHARED_MEMORY_FULL)
+_RECORD_END = re.compile(r"(?s).*\.(?:cc|h):\d+\]")
+
+
+class Hit(NamedTuple):
+    evidence: Evidence
+    text: str
+    start: int
+
+    @property
+    def line(self) -> int:
+        return self.evidence.line or 0
+
+    @property
+    def moment(self) -> float:
+        """The line, with a fraction that orders what a paste has put on one line."""
+        return self.line + self.start / (len(self.text) + 1)
+
+    def before(self, length: int) -> str:
+        return self.text[max(0, self.start - length) : self.start]
+
+
+class Progress(NamedTuple):
+    moment: float
+    evidence: Evidence
+    step: int  # The one that it names, or 0.
+
+
+@dataclass
+class Story:
+    stream: Stream = field(default_factory=Stream)
+    failures: list[Failure] = field(default_factory=list)
+    signs: dict[Sign, Evidence] = field(default_factory=dict)
+    moments: dict[Sign, float] = field(default_factory=dict)  # Of the signs.
+    counts: Counter[Sign] = field(default_factory=Counter)
+    frameworks: Counter[str] = field(default_factory=Counter)
+    dialects: set[str] = field(default_factory=set)
+    cards: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    card_number: int = 0  # The one being described.
+    facts: dict[str, Any] = field(default_factory=dict)  # Fields of Incident, for the whole job.
+    progress: list[Progress] = field(default_factory=list)
+    frames: defaultdict[str, list[Frame]] = field(default_factory=lambda: defaultdict(list))
+    back_offs: dict[Sign, tuple[int, int]] = field(default_factory=dict)  # First and least sizes.
+    last_crash: float = 0
+    reported: Failure | None = None  # The one whose error message is being read.
+
+    def note(self, sign: Sign, hit: Hit) -> None:
+        if hit.moment < self.moments.get(sign, math.inf):
+            self.signs[sign], self.moments[sign] = hit.evidence, hit.moment
+        self.counts[sign] += 1
+
+    def back_off(self, sign: Sign, size: int) -> None:
+        first, least = self.back_offs.get(sign, (size, size))
+        self.back_offs[sign] = first, min(least, size)
+
+    def mention(self, framework: str | None, dialect: str | None = None) -> None:
+        if framework:
+            self.frameworks[framework] += 1
+        if dialect:
+            self.dialects.add(dialect)
+
+    def begin(self, moment: float) -> Failure:
+        if len(self.failures) >= MOST_FAILURES:
+            self.failures.pop()  # The last one is kept, since it may be the fatal one.
+        self.failures.append(Failure(self.stream, moment))
+        return self.failures[-1]
+
+    def latest(self) -> Failure | None:
+        """This stream's newest failure."""
+        return next((f for f in reversed(self.failures) if f.stream == self.stream), None)
+
+    def dumping(self, moment: float, part: str) -> Failure:
+        """The failure that this part of a dump belongs to. Parts come in a fixed order."""
+        failure = self.latest()
+        if failure is None or not failure.may_have_next(part):
+            failure = self.begin(moment)
+        failure.parts.add(part)
+        return failure
+
+    def error(self, hit: Hit, framework: str | None, size: int | None, **request: Any) -> Failure:
+        """The failure that an error message reports: one already seen, or a new one."""
+        process = self.stream.process
+        mine = [f for f in self.failures[-20:] if f.stream.process in (process, "")]
+        fitting = [f for f in mine if f.matches(size, request.get("shape"))]
+        unreported = [f for f in fitting if Sign.ERROR not in f.signs]
+        frames = self.frames.pop(process, [])
+        raised = bool(frames) or _reads_as_exception(hit)
+        if unreported and not (raised and len(unreported) < len(fitting)):
+            own = [f for f in unreported if f.stream == self.stream] or unreported
+            failure = own[0] if raised else own[-1]
+        elif fitting and not self._progressed(fitting[0].moment, hit.moment):
+            failure = fitting[0]
+        else:
+            failure = self.begin(hit.moment)
+        failure.report(hit.evidence, framework, size, request)
+        failure.raised |= raised
+        failure.frames = failure.frames or frames
+        self.mention(framework)
+        return failure
+
+    def incidents(self) -> list[Incident]:
+        """The first fatal failure leads. With no failure, one Incident has the rest of the tale."""
+        for process, frames in self.frames.items():
+            mine = [f for f in self.failures if f.stream.process == process and not f.frames]
+            if mine:
+                mine[0].frames = frames
+        failures = sorted(self.failures, key=lambda failure: failure.moment)
+        if not failures:
+            failed = any(not self._went_on(moment) for moment in self._when(*_FATAL))
+            refusals = self._when(Sign.PINNED_REFUSED, Sign.DRIVER_REFUSED)
+            unsettled = refusals and not failed and not self._progressed(refusals[0])
+            return [self._incident(None, None if unsettled else failed)]
+        outcomes = [(failure, self._outcome(failure)) for failure in failures]
+        outcomes.sort(key=lambda pair: (pair[1] is False, not pair[0].raised))
+        return [self._incident(failure, failed) for failure, failed in outcomes]
+
+    def _outcome(self, failure: Failure) -> bool | None:
+        # Another rank's death is its own, but this process can only fail again if it lived.
+        later = [
+            other.moment
+            for other in self.failures
+            if other.raised and other.stream.process == failure.stream.process
+        ]
+        retried = bool(later) and self._progressed(failure.moment, max(later), times=2)
+        if retried or (self._went_on(failure.moment) and not (failure.raised and failure.frames)):
+            return False
+        if failure.speculative and not failure.raised:
+            return False
+        ended = failure.parts or Sign.ERROR in failure.signs or self.last_crash > failure.moment
+        return True if ended else None
+
+    def _when(self, *signs: Sign) -> list[float]:
+        return [self.moments[sign] for sign in signs if sign in self.moments]
+
+    def _progressed(self, start: float, stop: float = math.inf, times: int = 1) -> bool:
+        reports = {report.evidence.text for report in self.progress if start < report.moment < stop}
+        return len(reports) >= times
+
+    def _went_on(self, moment: float) -> bool:
+        last_blow = max(moment, self.last_crash, *self._when(Sign.OOM_KILL, Sign.SIGKILL))
+        return self._progressed(last_blow, times=2)
+
+    def _incident(self, failure: Failure | None, failed: bool | None) -> Incident:
+        earlier = [one for one in self.progress if not failure or one.moment <= failure.moment]
+        steps = max([len({one.evidence.text for one in earlier}), *(one.step for one in earlier)])
+        card = dict(self.cards.get(failure.card if failure else 0) or self.cards.get(0) or {})
+        signs = self.signs | card.pop("signs", {})
+        if earlier:
+            signs[Sign.PROGRESS] = max(earlier).evidence
+        limit = card.pop("limit_bytes", None)
+        incident = Incident(
+            framework=self._framework(failure),
+            failed=failed,
+            pool=PoolState(limit_bytes=limit),
+            device=Device(**card),
+            dialect=next((dialect for dialect in _DIALECTS if dialect in self.dialects), None),
+            steps_done=steps,
+            harmless_warnings=self.counts[Sign.SCRATCH_REFUSED],
+            signs=signs,
+            driver_back_off=self.back_offs.get(Sign.DRIVER_REFUSED),
+        )
+        incident = replace(incident, **self.facts)
+        if failure:
+            return failure.complete(incident)
+        if pinned := self.back_offs.get(Sign.PINNED_REFUSED):
+            return replace(incident, request=Request(pinned[0]), pool=PoolState())
+        return incident
+
+    def _framework(self, failure: Failure | None) -> str | None:
+        if failure and failure.framework:
+            return failure.framework
+        if failure and failure.from_xla:  # TensorFlow prints XLA's messages too.
+            is_tensorflow = self.frameworks["tensorflow"] and not self.frameworks["jax"]
+            return "tensorflow" if is_tensorflow else "jax"
+        if failure and failure.parts and not self.frameworks["jax"]:
+            return "tensorflow"
+        return next((name for name, _ in self.frameworks.most_common(1)), None)
+
+
+def _reads_as_exception(hit: Hit) -> bool:
+    since_record = _RECORD_END.sub("", hit.before(500))
+    return "Error" in since_record or "Exception" in since_record
