@@ -171,7 +171,7 @@ def run(job, seed, python=sys.executable):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(f"{PREAMBLE}{script}\n")
         done = subprocess.run(
-            [python, "train.py"],
+            ["timeout", "-s", "KILL", "150", python, "train.py"],
             cwd=folder,
             env=capped_environment(int(cap) >> 20),
             stdout=subprocess.PIPE,
@@ -179,7 +179,7 @@ def run(job, seed, python=sys.executable):
             text=True,
         )
     log = done.stdout.replace(f"{folder}/", "").replace(str(Path(python).parents[1]), "venv")
-    return cause, log if done.returncode else None
+    return cause, log if done.returncode and "ran out of memory" in log else None
 
 
 def main(folder, seed="0", python=sys.executable):

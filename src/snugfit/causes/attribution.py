@@ -107,7 +107,9 @@ class Attribution:
         if self.purpose is None and not self.incident.compiled:
             # With no request to compare, sizes that are powers of two could be anything.
             is_telling = family.size.bit_count() > 2 or family.copies > 8
-            return is_telling and (self._has_biases(family) or family.copies == self.copies_per_weight)
+            return is_telling and (
+                self._has_biases(family) or family.copies == self.copies_per_weight
+            )
         return family.copies == self.copies_per_weight and not self._is_feature_map(family, True)
 
     def _has_biases(self, family: Family) -> bool:
@@ -142,7 +144,7 @@ class Attribution:
             return False
         if self.purpose is Kind.DATA:
             return family.size >= request / 2 and family.copies != self.copies_per_weight
-        if family.size < 6 * request or (self.purpose in STATE and family.copies > 1):
+        if family.size < 4.5 * request or (self.purpose in STATE and family.copies > 1):
             return False
         return self._holds_images(family) or self._stands_alone(family)
 

@@ -90,7 +90,8 @@ def healthy(case: Case) -> Finding | None:
         (Sign.CARD_MEMORY, Sign.DEVICE_READY, Sign.CPU_NOTICE, Sign.PROGRESS),
         [Fix("A log can't show how busy the card is. `snugfit run -- COMMAND` measures it.")],
         notes=[
-            f"TensorFlow reserves its memory up front ({size(limit)} here), so the card looks full whatever the job needs."
+            f"TensorFlow reserves its memory up front ({size(limit)} here), so the card looks "
+            "full whatever the job needs."
             if limit
             else None,
             "The notice about CPU instructions is harmless."

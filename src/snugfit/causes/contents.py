@@ -94,13 +94,19 @@ def _model_state(case: Case) -> Finding:
         summary = f"Weights and optimizer state probably take {_share(case, Cause.MODEL_STATE)}."
         hopeless = False
     elif not _sees_heap(case):
-        summary = "The model's weights and optimizer state probably don't fit: the request was for one of them."
+        summary = (
+            "The model's weights and optimizer state probably don't fit: the request was for one "
+            "of them."
+        )
         hopeless = hopeless and case.purpose is Kind.WEIGHTS
     elif top and hopeless:
         summary = f"One layer is too large for this {'pool' if case.on_host else 'card'}."
     elif top:
         share = f"{top.held / capacity:.0%} of the pool" if capacity else size(top.held)
-        summary = f"One layer is too large: {top.copies} copies of its {size(top.size)} weight take {share}."
+        summary = (
+            f"One layer is too large: {top.copies} copies of its {size(top.size)} weight take "
+            f"{share}."
+        )
     else:
         summary = f"Weights, gradients and optimizer state take {_share(case, Cause.MODEL_STATE)}."
     batch = case.batch_size
@@ -184,7 +190,10 @@ def _activations(case: Case) -> Finding:
         pool = f", in a pool of {size(case.capacity)}" if case.capacity else ""
         summary = f"Tensors that grow with {of_batch} need at least {size(scaling)}{pool}."
     else:
-        summary = f"Tensors that grow with {of_batch} probably fill the memory: the request was for one of them."
+        summary = (
+            f"Tensors that grow with {of_batch} probably fill the memory: the request was for one "
+            "of them."
+        )
     least = max(case.blame.total(), (case.pool.in_use_bytes or 0) + case.asked)
     expected = least + int((scaling or least) * (unfinished_factor(case) - 1))
     evaluates = any(
@@ -203,7 +212,8 @@ def _activations(case: Case) -> Finding:
             if evaluates and incident.framework == "pytorch"
             else None,
             Fix(
-                f"Padding takes {size(padding)}. Make the last two dimensions multiples of 8 and 128.",
+                f"Padding takes {size(padding)}. Make the last two dimensions multiples of 8 and "
+                "128.",
                 padding,
             )
             if padding and padding > 0.2 * scaling

@@ -89,7 +89,10 @@ def _notes(case: Case, finding: Finding) -> Iterator[str]:
     incident, device = case.incident, case.device
     total, claimed = device.total_bytes, device.claimed_bytes
     if total and claimed and claimed > 1.2 * total:
-        yield f"The card has {size(total)}, not the {size(claimed)} that the text around the log says."
+        yield (
+            f"The card has {size(total)}, not the {size(claimed)} that the text around the log "
+            "says."
+        )
     if case.refused and (count := incident.harmless_warnings):
         warnings = f"{count} warnings that say" if count > 1 else "warning that says"
         yield f'The {warnings} "not a failure" {"are" if count > 1 else "is"} harmless.'

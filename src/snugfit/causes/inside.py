@@ -68,7 +68,8 @@ def _shrink(
         side = max(long_sides, key=long_sides.count)
         fixes.append(
             Fix(
-                f"Look for a slip in shapes: {side} appears twice, as when [{side}, 1] meets [{side}] and broadcasts. Reshape one to match.",
+                f"Look for a slip in shapes: {side} appears twice, as when [{side}, 1] meets "
+                f"[{side}] and broadcasts. Reshape one to match.",
                 tensor - tensor // side,
                 True,
             )
@@ -105,7 +106,8 @@ def fragmentation(case: Case) -> Finding | None:
     grew = len(case.incident.heap.regions) > 2 and case.incident.framework != "pytorch"
     in_one_piece = Fix(
         how(
-            f"Take the pool in one piece, not {len(case.incident.heap.regions)} regions that never merge",
+            f"Take the pool in one piece, not {len(case.incident.heap.regions)} regions that "
+            "never merge",
             "one piece",
             case.incident,
         ),
@@ -125,7 +127,8 @@ def fragmentation(case: Case) -> Finding | None:
             if can_switch
             else None,
             Fix(
-                "Make large and long-lived tensors first, and keep shapes the same from step to step by padding or bucketing."
+                "Make large and long-lived tensors first, and keep shapes the same from step to "
+                "step by padding or bucketing."
             ),
         ],
         will_not_help=["emptying caches or collecting garbage, since live tensors part the holes"],
@@ -190,9 +193,15 @@ def _growth(case: Case) -> str | None:
     ran_before = case.incident.steps_done >= 3
     rebuilt = _REBUILT.search(case.request.op or "")
     piled = sum(family.held for family in families if family.copies >= 8)
-    if rebuilt and int(rebuilt[2]) >= (3 if ran_before else 8) and piled >= 0.4 * in_use:
-        if families or not rebuilt[1].startswith("functional"):  # Keras 3 numbers these itself.
-            return f"this is {rebuilt[1]}, and earlier models seem to be still there"
+    # Keras 3 numbers Functional models by itself, so that name alone proves nothing.
+    is_telling = bool(families) or (rebuilt and not rebuilt[1].startswith("functional"))
+    if (
+        rebuilt
+        and is_telling
+        and int(rebuilt[2]) >= (3 if ran_before else 8)
+        and piled >= 0.4 * in_use
+    ):
+        return f"this is {rebuilt[1]}, and earlier models seem to be still there"
     if not families or is_recurrent(case.incident):
         return None
     top = families[0]

@@ -98,13 +98,15 @@ def host_ram(case: Case) -> Finding | None:
         (Sign.OOM_KILL, Sign.SIGKILL, Sign.RAM_REFUSED, Sign.REQUEST, Sign.LARGE_HOST_ARRAY),
         [
             Fix(
-                f"Shrink that array or make it in pieces, and check that {size(case.asked)} is what you meant.",
+                f"Shrink that array or make it in pieces, and check that {size(case.asked)} is "
+                "what you meant.",
                 case.asked,
             )
             if case.asked > GIB
             else None,
             Fix(
-                "Load the data in batches rather than whole, as float32 or uint8, with fewer workers and smaller shuffle and cache buffers."
+                "Load the data in batches rather than whole, as float32 or uint8, with fewer "
+                "workers and smaller shuffle and cache buffers."
             ),
             Fix("Get more RAM: --mem in Slurm, --memory in Docker, or the pod's memory limit."),
         ],
@@ -154,20 +156,32 @@ def other_process(case: Case) -> Finding | None:
         free = case.device.free_at_start_bytes
         summary = f"Something else held {size(others)} of the card's {size(card)}."
         if free is not None:
-            summary = f"Something else held the card: only {size(free)} of {size(card)} was free before the job began."
+            summary = (
+                f"Something else held the card: only {size(free)} of {size(card)} was free before "
+                "the job began."
+            )
     elif others is None and limit and card and case.refused and _is_far_under(case, limit):
         others = card - limit
-        summary = f"The pool got only {size(limit)} of a {size(card)} card, so something else probably held the rest."
+        summary = (
+            f"The pool got only {size(limit)} of a {size(card)} card, so something else probably "
+            "held the rest."
+        )
     elif case.refused and case.system_refused and (case.headroom or 0) > 0.15 * (limit or 0):
         others = case.headroom
-        summary = f"The pool had {size(others or 0)} left to take, but the driver refused it: something else held that memory."
+        summary = (
+            f"The pool had {size(others or 0)} left to take, but the driver refused it: something "
+            "else held that memory."
+        )
     elif (
         least < 0.5 * first
         and least >= 0.5 * min(case.asked, GIB) / 4
         and not case.pool.reserved_bytes
     ):
         others = first - least
-        summary = f"The driver refused even {size(least)} of the {size(first)} that the pool expected, so something else held the card."
+        summary = (
+            f"The driver refused even {size(least)} of the {size(first)} that the pool expected, "
+            "so something else held the card."
+        )
     elif Sign.NO_CONTEXT in case.signs or _failed_on_first_use(case):
         summary = "The card was too full even to start on it, so something else probably held it."
     else:
@@ -182,11 +196,13 @@ def other_process(case: Case) -> Finding | None:
                 others,
             ),
             Fix(
-                "Or take a free card: `snugfit run --need SIZE -- COMMAND` picks or waits for one. On a cluster, ask the scheduler for it (--gres=gpu:1)."
+                "Or take a free card: `snugfit run --need SIZE -- COMMAND` picks or waits for "
+                "one. On a cluster, ask the scheduler for it (--gres=gpu:1)."
             ),
             Fix(
                 how(
-                    "If the holder is TensorFlow or JAX in another process of yours, stop it reserving the card",
+                    "If the holder is TensorFlow or JAX in another process of yours, stop it "
+                    "reserving the card",
                     "growth",
                     case.incident,
                 )
@@ -207,7 +223,8 @@ def library_workspace(case: Case) -> Finding | None:
     limit, free = case.pool.limit_bytes, case.device.free_at_start_bytes
     return Finding(
         Cause.LIBRARY_WORKSPACE,
-        f"cuDNN or cuBLAS could not start, {'' if certain else 'most likely '}because the pool had taken the memory that it needs.",
+        f"cuDNN or cuBLAS could not start, {'' if certain else 'most likely '}because the pool "
+        "had taken the memory that it needs.",
         (Sign.CARD_MEMORY, Sign.DEVICE_READY, Sign.LIBRARY_FAILED),
         [
             Fix(how("Leave the libraries some room", "growth", case.incident)),

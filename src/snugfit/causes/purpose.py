@@ -95,7 +95,8 @@ def layer_of(incident: Incident) -> str | None:
     if incident.framework == "onnxruntime":
         return op or None
     plumbing = (
-        rf"gradient\w*|training\w*|while\w*|body|matmul|tensordot|einsum|_\d+|\w*_grad|\w*partitionedcall|{_OPTIMIZERS}"
+        r"gradient\w*|training\w*|while\w*|body|matmul|tensordot|einsum|_\d+|\w*_grad"
+        rf"|\w*partitionedcall|{_OPTIMIZERS}"
     )
     scopes = [part for part in op.split("/")[:-1] if not re.fullmatch(plumbing, part.lower())]
     return None if purpose(incident) is Kind.OPTIMIZER else "/".join(scopes) or None

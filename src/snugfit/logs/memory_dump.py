@@ -20,7 +20,8 @@ def is_memory_dump(head: bytes) -> bool:
 
 
 def read_memory_dump(content: bytes) -> Incident:
-    name, chunks, stats = None, [], {}
+    name, chunks = None, []
+    stats: Counter[int] = Counter()
     try:
         for number, value in _fields(content):
             if number == _NAME and isinstance(value, bytes):

@@ -19,7 +19,7 @@ from snugfit.logs.unwrap import Passage
 from snugfit.records.incident import Evidence, Sign
 from snugfit.records.sizes import parse_size
 
-Handler = TypeVar("Handler", bound=Callable[..., None])
+Handler = TypeVar("Handler", bound=Callable[..., object])
 
 _PLACEHOLDERS = {
     "size": r"\d{1,20}(?:\.\d{1,9})?(?:\s*(?:[KMGTPE]i?B|bytes)|\x20?B(?!in)|[KMGT](?![a-z]))?",
@@ -33,14 +33,14 @@ _LONGEST_QUOTE = 400
 class Rule:
     keywords: tuple[str, ...]  # The pattern is tried only on text that has one of these.
     source: str
-    handle: Callable[..., None]
+    handle: Callable[..., object]
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         numbers = count()
         source = re.sub(
             "<(size|int)>",
-            lambda kind: f"(?P<{kind[1]}_{next(numbers)}>{_PLACEHOLDERS[kind[1]]})",
+            lambda kind: f"(?P<{kind[1]}_{next(numbers)}>(?>{_PLACEHOLDERS[kind[1]]}))",
             self.source.replace(" ", r"\s*+"),
         )
         return re.compile(source, re.ASCII)

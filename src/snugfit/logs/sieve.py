@@ -1,15 +1,19 @@
 """The parts of a long log that are worth reading: its two ends, and what surrounds a telltale."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ahocorasick_rs import BytesAhoCorasick
+from ahocorasick_rs import BytesAhoCorasick, MatchKind
+from stringzilla import count
 
 from snugfit.records.sizes import KIB
 
 _CONTEXT = 16 * KIB
+_END = 64 * KIB
 _MOST_NOTICES = 100  # Warnings may come at every step, and the first few say it all.
 
+_LINE_END = re.compile(rb"\r\n?|\n")
 _FAILURES = (
     *("ut of memory", "OOM when", "OOM ev", "oom-kill", "oom_kill", "OOMKill", "OUT_OF_MEM"),
     *("OutOfMem", "MemoryError", "EXHAUSTED", "xhausted", "bfc_allocator", " of size ", "Limit: "),
@@ -18,7 +22,10 @@ _FAILURES = (
     *("convolution algorithm", "gpu_device", "cuInit", "memory limit"),
 )
 _NOTICES = ("not a failure", "exceeds 10%", "large alloc", "rematerialization")
-_TELLTALES = BytesAhoCorasick([word.encode() for word in (*_NOTICES, *_FAILURES)])
+# Only this kind of matching uses the library's vector instructions, which are ten times faster.
+_TELLTALES = BytesAhoCorasick(
+    [word.encode() for word in (*_NOTICES, *_FAILURES)], matchkind=MatchKind.LeftmostFirst
+)
 
 
 class Excerpt(NamedTuple):
@@ -26,42 +33,58 @@ class Excerpt(NamedTuple):
     text: str
 
 
+class _Piece(NamedTuple):
+    content: bytes
+    telltales: list[int]  # Their places.
+
+
 def excerpts(pieces: Iterator[bytes]) -> Iterator[Excerpt]:
-    """The first and last pieces whole, so a log of up to 1 MiB loses nothing."""
-    line, notices = 1, 0
-    piece, start_matters = next(pieces, None), True
-    is_first = True
-    hits = _TELLTALES.find_matches_as_indexes(piece or b"")
+    """A log of one or two pieces comes whole."""
+    marked = _mark(pieces)
+    line = 1
+    previous, piece, following = None, next(marked, None), next(marked, None)
+    is_short = False
     while piece is not None:
-        following = next(pieces, None)
-        next_hits = _TELLTALES.find_matches_as_indexes(following or b"")
-        places = [0] if start_matters else []
-        for telltale, place, _ in hits:
+        after = next(marked, None)
+        content, places = piece
+        is_short |= previous is None and after is None
+        if previous is None or previous.telltales[-1:] > [len(previous.content) - _CONTEXT]:
+            places = sorted([*places, *range(0, _CONTEXT if previous else _END, _CONTEXT)])
+        if following is None or after is None:
+            tail = _END - (len(following.content) if following else 0)
+            places = sorted([*places, *range(len(content), len(content) - tail, -_CONTEXT)])
+        if following and following.telltales and following.telltales[0] < _CONTEXT:
+            places = [*places, len(content)]
+
+        counted = 0
+        for start, stop in [(0, len(content))] if is_short else _spans(content, places):
+            line += content.count(b"\n", counted, start)
+            counted = start
+            yield Excerpt(line, content[start:stop].decode("utf-8-sig", "replace"))
+        line += count(content, b"\n", counted)
+        previous, piece, following = piece, following, after
+
+
+def _mark(pieces: Iterator[bytes]) -> Iterator[_Piece]:
+    notices = 0
+    for content in pieces:
+        places = []
+        for telltale, place, _ in _TELLTALES.find_matches_as_indexes(content):
             notices += telltale < len(_NOTICES)
             if telltale >= len(_NOTICES) or notices <= _MOST_NOTICES:
                 places.append(place)
-        start_matters = bool(hits) and places[-1:] > [len(piece) - _CONTEXT]
-        if next_hits and next_hits[0][1] < _CONTEXT and notices <= _MOST_NOTICES:
-            places.append(len(piece))
-
-        spans = [(0, len(piece))] if is_first or following is None else _spans(piece, places)
-        counted = 0
-        for start, stop in spans:
-            line += piece.count(b"\n", counted, start)
-            counted = start
-            yield Excerpt(line, piece[start:stop].decode("utf-8-sig", "replace"))
-        line += piece.count(b"\n", counted)
-        piece, hits, is_first = following, next_hits, False
+        yield _Piece(content, places)
 
 
-def _spans(piece: bytes, places: list[int]) -> list[tuple[int, int]]:
+def _spans(content: bytes, places: list[int]) -> list[tuple[int, int]]:
+    """Whole lines around each place. A progress bar's redrawing counts as a line."""
     spans: list[tuple[int, int]] = []
+    reach = -_CONTEXT
     for place in places:
-        if spans and place + _CONTEXT // 2 <= spans[-1][1]:
-            continue
-        start = piece.rfind(b"\n", 0, max(0, place - _CONTEXT)) + 1
-        stop = piece.find(b"\n", place + _CONTEXT) + 1 or len(piece)
-        if spans and start <= spans[-1][1]:
-            start = spans.pop()[0]
-        spans.append((start, stop))
+        if place + _CONTEXT // 2 > reach:
+            before, beyond = max(0, place - _CONTEXT), max(0, place + _CONTEXT)
+            start = max(content.rfind(end, 0, before) for end in (b"\n", b"\r")) + 1
+            found = _LINE_END.search(content, beyond)
+            reach = found.end() if found else len(content)
+            spans.append((spans.pop()[0] if spans and start <= spans[-1][1] else start, reach))
     return spans

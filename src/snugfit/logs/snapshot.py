@@ -181,7 +181,8 @@ class _Snapshot:
             kind = next((k for k, sign in _KINDS if any(map(sign.search, lines))), Kind.OTHER)
             users = (frame for frame in frames if frame.file.endswith(".py") and frame.is_users)
             fallback = "the backward pass" if kind is Kind.GRADIENTS else "no stack recorded"
-            self._owners[key] = Owner(kind, str(next(users, fallback)))
+            place = str(next(users, fallback)).replace("\\", "/")
+            self._owners[key] = Owner(kind, "/".join(place.split("/")[-2:]))
         return self._owners[key]
 
 

@@ -25,7 +25,7 @@ _DECORATION = re.compile(
 _DECORATED = re.compile(r"[\x00-\x08\x0e-\x1f`\ufffd\ufeff\u200b*\\<\[&]")
 _LABEL = (
     r"\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\((?:[\w.:-]+ )?pid=\d+[^)\n]{0,40}\)"
-    r"|\[pod/[^\]\s]+\]|[\w.-]{2,60} +\|(?= )|\d{1,4}:(?= )"
+    r"|\[pod/[^\]\s]+\]|[a-zA-Z][\w.-]{1,60} +\|(?= )|\d{1,4}:(?= )"
 )
 _PREFIX = re.compile(
     rf"(?:[ \t]*(?:(?P<label>{_LABEL})|[>#│|]|\d{{4}}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)"
@@ -58,6 +58,11 @@ class Passage:
     lines: list[str]
     numbers: list[int]
     labels: dict[int, str] = field(default_factory=dict)  # From a number to its process.
+
+    def same_writer(self, place: int) -> bool:
+        """Whether this line can be from whoever wrote the one before."""
+        before, label = (self.labels.get(number) for number in self.numbers[place - 1 : place + 1])
+        return label is None or label == before
 
     def expand(self, split: Callable[[str], list[str]]) -> None:
         parts = [split(line) for line in self.lines]
@@ -168,7 +173,12 @@ def _join_wrapped(passage: Passage, widths: list[int]) -> None:
     _, full = max(walls)
     groups: list[list[int]] = []
     for place in range(len(lines)):
-        if place and widths[place - 1] == full and not starts[place - 1]:
+        if (
+            place
+            and widths[place - 1] == full
+            and not starts[place - 1]
+            and passage.same_writer(place)
+        ):
             groups[-1].append(place)
         else:
             groups.append([place])

@@ -135,7 +135,7 @@ class Pool(Regions):
                     if collected or not self._collect(rounded):
                         break
                     collected = True
-        return address
+        return int(address)
 
     def _attempt_until(self, deadline: float, size: int) -> int:
         while True:

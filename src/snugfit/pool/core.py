@@ -5,6 +5,7 @@ finalizers may free.
 """
 
 import operator
+from typing import Any as Number  # Cython would refuse NumPy's integers for `int`.
 
 import cython
 from cython import address, cast, cclass, cfunc, exceptval, pointer, sizeof
@@ -34,7 +35,7 @@ class Core:
     """A subclass says what happens when no hole fits, and serialises changes to the regions."""
 
     def __cinit__(self) -> None:
-        self.edges, self.spare_edges = {}, []
+        self.edges, self.spare_edges = {}, []  # type: dict[int, int], list[int]
         self.arena = arena = cast(pointer[Arena], stdlib.calloc(1, sizeof(Arena)))
         if not arena or not placement.make_room(arena, _FIRST_SLOTS):
             raise MemoryError
@@ -65,7 +66,7 @@ class Core:
         stdlib.free(arena.events)
         stdlib.free(arena)
 
-    def allocate(self, size: object, *, may_fail: cython.bint = False) -> object:
+    def allocate(self, size: Number, *, may_fail: cython.bint = False) -> Number:
         """The address of `size` bytes, or the null address 0 for none.
 
         Raises OutOfMemory where they can't be had. With `may_fail` it returns None at once.
@@ -76,7 +77,7 @@ class Core:
             start = 0
         return start if start else self._allocate_slowly(size, may_fail)
 
-    def free(self, start: object) -> None:
+    def free(self, start: Number) -> None:
         """Frees what `allocate` returned. Freeing null does nothing."""
         try:
             if not start or placement.give(self.arena, _whole(start)):
@@ -85,13 +86,19 @@ class Core:
             pass
         raise self._bad_free(start)
 
+    def _allocate_slowly(self, size: int, may_fail: bool) -> int | None:
+        raise NotImplementedError
+
+    def _bad_free(self, address: int) -> Exception:
+        raise NotImplementedError
+
     def _take(self, size: uint64_t) -> uint64_t:
         return placement.take(self.arena, size)
 
     def _run(
         self,
-        events: cython.const[int64_t][::1],
-        sizes: cython.const[int64_t][::1],
+        events: cython.const[int64_t][::1],  # type: ignore[valid-type]
+        sizes: cython.const[int64_t][::1],  # type: ignore[valid-type]
         offsets: int64_t[::1],
         base: int64_t,
         first: cython.size_t,
@@ -211,7 +218,7 @@ class Core:
 
 @cfunc
 @exceptval(-1, check=True)
-def _whole(number: object) -> int64_t:
+def _whole(number: Number) -> int64_t:
     return number if type(number) is int else operator.index(number)  # Cython would take a float.
 
 

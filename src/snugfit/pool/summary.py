@@ -78,7 +78,10 @@ def _owners_by_lifetime(trace: Trace) -> list[Owner]:
         else:
             lifetimes[~event] = position - born.pop(~event)
     stays = [lifetime > 0.7 * len(trace.events) for lifetime in lifetimes]
-    kept = Owner(Kind.WEIGHTS, "by their long lives"), Owner(Kind.ACTIVATIONS, "by their short lives")
+    kept = (
+        Owner(Kind.WEIGHTS, "by their long lives"),
+        Owner(Kind.ACTIVATIONS, "by their short lives"),
+    )
     return [kept[not stayed] for stayed in stays]
 
 

@@ -46,7 +46,8 @@ def _parse(lines: Iterable[str]) -> Trace:
     trace = Trace(sizes, events)
     if sum(sizes) > LARGEST_SIZE // 8 and max(trace.levels()) > LARGEST_SIZE // 8:
         raise InputError(
-            f"it asks for more than {format_size(LARGEST_SIZE // 8)} at once. Are its sizes in bytes?"
+            f"it asks for more than {format_size(LARGEST_SIZE // 8)} at once. Are its sizes in "
+            "bytes?"
         )
     return trace
 

@@ -129,14 +129,14 @@ def _largest_hole(story: Story, hit: Hit, size: int) -> None:
     story.dumping(hit.moment, "pool").pool["largest_free_bytes"] = size
 
 
-@on("Limit:", r"Limit: <size>(?=[^\d.](?s:.){0,200}?InUse)")
+@on("Limit:", r"Limit: <size>(?=(?![\d.])(?s:.){0,200}?InUse)")
 def _limit(story: Story, hit: Hit, size: int) -> None:
     failure = story.dumping(hit.moment, "limit")
     failure.pool["limit_bytes"] = size
     failure.signs[Sign.LIMIT] = hit.evidence
 
 
-@on("InUse:", r"InUse: <size>(?=[^\d.](?s:.){0,200}?(?:MaxInUse|NumAllocs))")
+@on("InUse:", r"InUse: <size>(?=(?![\d.])(?s:.){0,200}?(?:MaxInUse|NumAllocs))")
 def _in_use(story: Story, hit: Hit, size: int) -> None:
     failure = story.dumping(hit.moment, "stats")
     is_peak = hit.before(5).rstrip().endswith("Max")

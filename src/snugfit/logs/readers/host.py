@@ -10,13 +10,14 @@ note(Sign.LARGE_HOST_ARRAY, "tcmalloc", r"tcmalloc: large alloc")
 note(
     Sign.OOM_KILL,
     "oom OOM OUT_OF_ME Out limit memory",
-    r"invoked oom-killer|oom[-_]kill(?: event|:)|OOMKilled|Out of memory: Kill|task \d+: Out Of Memory"
+    r"invoked oom-killer|oom[-_]kill(?: event|:)|OOMKilled|Out of memory: Kill|task \d+: Out Of "
+    r"Memory"
     r"|State:? OUT_OF_ME|TERM_MEMLIMIT|[Ee]xceeded (?:job|step) memory limit"
     r"|due to the node running low on memory|crashed after using all available RAM",
 )
 note(
     Sign.SIGKILL,
-    "Killed SIGKILL 137",
+    "Killed SIGKILL exit",
     r"(?:\n|\d\x20+|\]|s/it|it/s|step)\x20*Killed(?=: 9|\x20*\n|\x20{2}|\x20+python|\x20+\(core)"
     r"|signal:? (?:9 \(Killed|Killed|SIGKILL)|[Ss]ignal 9 \(SIGKILL|Signals\.SIGKILL"
     r"|signal 9: SIGKILL|exit (?:code|status):? 137(?!\d)",

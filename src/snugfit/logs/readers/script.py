@@ -28,7 +28,8 @@ def _crash(story: Story, hit: Hit) -> None:
 
 @on(
     "File",
-    r"File [\"“]([^\"”]{1,300})[\"”], line <int>, in ([\w<>.]+)(?:\n\x20{3}(?!\s*File )(.{1,200}))?",
+    r"File [\"“]([^\"”]{1,300})[\"”], line <int>, in ([\w<>.]+?)"
+    r"(?=torch\.|jaxlib|tensorflow\.|[^\w<>.])(?:\n\x20{3}(?!\s*File )(.{1,200}))?",
 )
 @on("File", r"File\x20([^\s\"]{1,300}?):<int>, in ([\w<>.]+)")
 @on("Cell", r"(Cell In\[\d+\]), line <int>(?:, in ([\w<>.]+))?")
@@ -48,7 +49,7 @@ def _old_notebook_frame(story: Story, hit: Hit, file: str, function: str) -> Non
 
 
 @on(
-    "oss cc ost eward poch tep ter old rial pisode",
+    "oss OSS acc: acc= ccuracy Acc: cost Cost eward poch step Step iter Iter fold Fold rial pisode",
     r"(?i)\b(?:(?:loss|acc|accuracy|cost|reward)\W{1,4}\d+\.\d"
     r"|(?:step|iter|iteration|fold|trial|episode|run)[\s:#=\[]{1,3}\d+\b(?!\.\d)"
     r"|epoch[\s:#=\[]{1,3}(?![01]\b)\d)",
@@ -56,7 +57,9 @@ def _old_notebook_frame(story: Story, hit: Hit, file: str, function: str) -> Non
 @on("", r"\n\d{1,9}[,:]?\x20+-?\d+\.\d[\d\x20.,e+-]{0,80}(?=\n)")
 def _progress(story: Story, hit: Hit) -> None:
     said = hit.evidence.text
-    if _NOT_PROGRESS.search(said) or (story.progress and story.progress[-1].evidence == hit.evidence):
+    if _NOT_PROGRESS.search(said) or (
+        story.progress and story.progress[-1].evidence == hit.evidence
+    ):
         return
     counter = _COUNTER.search(said)
     story.progress.append(Progress(hit.moment, hit.evidence, int(counter[1]) if counter else 0))
@@ -64,7 +67,7 @@ def _progress(story: Story, hit: Hit) -> None:
         del story.progress[_MOST_PROGRESS // 2 : -_MOST_PROGRESS // 2 : 2]
 
 
-@on("", r"\n ([^\d\n]{2,40})[01] \1[12] \1[23](?!\d)")
+@on("", r"\n\x20{0,8}([^\d\n]{2,40})[01] \1[12] \1[23](?!\d)")
 def _counting(story: Story, hit: Hit, _: str) -> None:
     story.progress.append(Progress(hit.moment, hit.evidence, 3))
 
@@ -76,7 +79,8 @@ def _batch_size(story: Story, hit: Hit, size: int) -> None:
 
 @on(
     "aram",
-    r"(?i)(?:total|number(?: of)?) param(?:eter)?s?[\x20:=]{1,12}([\d,]{1,20}(?:\.\d+)?)\x20?([MB]\b|[mb]illion)?",
+    r"(?i)(?:total|number(?: of)?) param(?:eter)?s?[\x20:=]{1,12}([\d,]{1,20}"
+    r"(?:\.\d+)?)\x20?([MB]\b|[mb]illion)?",
 )
 def _parameters(story: Story, hit: Hit, number: str, unit: str | None) -> None:
     scale = {"m": 10**6, "b": 10**9}.get((unit or " ")[0].lower(), 1)

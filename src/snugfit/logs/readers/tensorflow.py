@@ -57,7 +57,8 @@ def _exception(story: Story, hit: Hit) -> None:
 
 @on(
     "properties",
-    r"Found device <int> with properties:(?s:.){0,60}?name: ([^\n]{1,60}?) (?:major|compute|AMDGPU|\n)",
+    r"Found device <int> with properties:(?s:.){0,60}?name: ([^\n]{1,60}?) "
+    r"(?:major|compute|AMDGPU|\n)",
 )
 def _found(story: Story, hit: Hit, number: int, name: str) -> None:
     story.card_number = number
@@ -94,8 +95,9 @@ def _created(story: Story, hit: Hit, number: int, megabytes: int | None, name: s
 
 @on(
     "OOM",
-    r"OOM when allocating tensor (?:with|of) shape (?:\[([\d,\s]{0,200})\]|((?:dim \{ size: \d+ \} ){1,9}))"
-    r"(?: and type ([a-z]+\d*?)(?=\s*on\s*/|\s))?(?: on (/\S{0,80}?) by allocator "
+    r"OOM when allocating tensor (?:with|of) shape (?:\[([\d,\s]{0,200})\]|((?:dim \{ size: \d+ "
+    r"\} ){1,9}))"
+    r"(?: and type ([a-z]+?\d*?)(?=\s*on\s*/|\s))?(?: on (/\S{0,80}?) by allocator "
     rf"({_ALLOCATOR}))?",
 )
 def _tensor_refused(
@@ -116,7 +118,8 @@ def _tensor_refused(
 
 @on(
     "failed",
-    r"(?:EXHAUSTED|xhausted|ExhaustedError):? (?:\{\{\S{0,200} \S{0,200}\}\} )?failed to allocate memory",
+    r"(?:EXHAUSTED|xhausted|ExhaustedError):? (?:\{\{\S{0,200} \S{0,200}\}\} )?failed to allocate "
+    r"memory",
 )
 @on("Op: node", r"\nfailed to allocate memory(?= \[)")
 def _bare_refusal(story: Story, hit: Hit) -> None:

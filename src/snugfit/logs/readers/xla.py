@@ -28,16 +28,19 @@ def _jax(story: Story, hit: Hit) -> None:
     story.mention("jax")
 
 
-@on("while", r"ut of memory (?:while trying to )?allocat(?:e|ing) <size>")
+@on("while", r"ut of memory while trying to allocate <size>")
 @on("request", r"Failed to allocate request for \S{1,12} \(<int>B\)")
 @on("possible", r"Attempting to (?:allocate|reserve) <size>(?=(?s:.){0,60}?That was not possible)")
 @on("0x", r"Could not allocate <int> bytes in memory")
 def _refused(story: Story, hit: Hit, size: int | None) -> Failure:
     failure = story.error(hit, None, size)
     failure.from_xla = True
-    if re.search(r"(?i)ut\s*of\s*memory\s*allocating", hit.text[hit.start : hit.start + 30]):
-        failure.signs[Sign.RAM_REFUSED] = hit.evidence  # The CPU client's wording.
     return failure
+
+
+@on("allocating", r"Out of memory allocating <int> bytes\.")
+def _refused_on_cpu(story: Story, hit: Hit, size: int) -> None:
+    _refused(story, hit, size).signs[Sign.RAM_REFUSED] = hit.evidence
 
 
 @on("exceed", r"Allocation \(size=<int>\) would exceed memory \(size=<int>\)")

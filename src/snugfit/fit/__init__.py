@@ -1,0 +1,1 @@
+"""Remedies that keep the arithmetic, and the choice among them."""

@@ -1,0 +1,1 @@
+"""From a script to a Trace, without allocating, and from that to a Plan."""

@@ -1,0 +1,1 @@
+"""Sampling a job or checking the machine, and what that means."""
