@@ -13,6 +13,7 @@ from snugfit.records.heap import Kind
 from snugfit.records.incident import Sign
 from snugfit.records.sizes import GIB, MIB
 from snugfit.records.sizes import format_size as size
+from snugfit.records.tensors import describe_tensor
 
 _FIGURES = (Sign.CARD_MEMORY, Sign.REQUEST, Sign.PROGRAM, Sign.LIMIT, Sign.IN_USE, Sign.ERROR)
 _BYTES_PER_TRAINED_PARAMETER = 16  # A float32 weight, its gradient, and Adam's two slots.
@@ -81,7 +82,7 @@ def _share(case: Case, cause: Cause) -> str:
 
 def _model_state(case: Case) -> Finding:
     state, capacity = case.held[Cause.MODEL_STATE], case.capacity
-    weights = [family for family, kind in case.kinds if kind in STATE] if _sees_heap(case) else []
+    weights = [family for family, kind in case.kinds if kind in STATE] if _sees_heap(case) and not case.knows_owners else []
     top = (
         weights[0]
         if weights and weights[0].held >= 0.6 * state and weights[0].copies <= 6
@@ -90,7 +91,11 @@ def _model_state(case: Case) -> Finding:
     wants_state = case.purpose in STATE
     floor = state + (case.asked if wants_state else top.size if top else 0)
     hopeless = (floor > capacity * 0.97) if capacity and state else wants_state and not case.held
-    if case.purpose is None and not case.knows_owners and not case.incident.compiled:
+    if case.incident.is_prediction:
+        hopeless = case.incident.largest_batch == 0
+    if case.knows_owners and (layer := _largest_layer(case)):
+        summary = layer
+    elif case.purpose is None and not case.knows_owners and not case.incident.compiled:
         summary = f"Weights and optimizer state probably take {_share(case, Cause.MODEL_STATE)}."
         hopeless = False
     elif not _sees_heap(case):
@@ -131,6 +136,19 @@ def _model_state(case: Case) -> Finding:
         notes=[last_straw if case.purpose is Kind.ACTIVATIONS and not hopeless and state else None],
         will_not_help=["a smaller batch" if hopeless else None, *_allocator_settings(case)],
     )
+
+
+def _largest_layer(case: Case) -> str | None:
+    """Names the layer that holds most of the model's state, if one does."""
+    owned = [(c.owner, c.requested or c.size) for c in case.incident.heap.chunks if c.owner]
+    owned += [(case.request.owner, case.asked)] if case.request.owner else []
+    state = [(owner, held) for owner, held in owned if owner.kind in STATE and owner.shape]
+    owner, one = max(state, key=lambda pair: pair[1], default=(None, 0))
+    copies = sum(held == one and other.name == owner.name for other, held in state) if owner else 0
+    if owner is None or copies * one < 0.6 * sum(held for _, held in state):
+        return None
+    weight = describe_tensor(owner.shape or (), owner.dtype)
+    return f"One layer is too large: {owner.name}, whose {weight} weight takes {size(one)} a copy."
 
 
 def _narrow(case: Case, top: Family | None) -> Fix:

@@ -1,5 +1,6 @@
 """Causes in how the heap was used: one huge request, scattered holes, and steady growth."""
 
+import math
 import re
 
 from snugfit.causes.attribution import STATE
@@ -91,6 +92,8 @@ def _shrink(
 def fragmentation(case: Case) -> Finding | None:
     if not case.refused or not (Sign.FRAGMENTED in case.signs or _is_scattered(case)):
         return None
+    if (case.pool.peak_bytes or 0) > (case.capacity or math.inf):
+        return None  # A plan knows that the step goes on to need more than there is.
     pool = case.pool
     free = (
         case.device.free_bytes

@@ -119,7 +119,7 @@ def host_ram(case: Case) -> Finding | None:
 
 def pool_limit_reached(case: Case) -> Finding | None:
     limit, card = case.pool.limit_bytes, case.card_bytes
-    if not case.refused or (card and case.asked > card):
+    if not case.refused or case.incident.is_prediction or (card and case.asked > card):
         return None
     if Sign.CAPPED in case.signs:
         free = case.device.free_bytes
@@ -148,7 +148,7 @@ def pool_limit_reached(case: Case) -> Finding | None:
 def other_process(case: Case) -> Finding | None:
     card, limit = case.card_bytes, case.pool.limit_bytes
     troubled = case.refused or Sign.LIBRARY_FAILED in case.signs or case.incident.failed is None
-    if not troubled or case.on_host or (card and case.asked > card):
+    if not troubled or case.incident.is_prediction or case.on_host or (card and case.asked > card):
         return None
     others = case.held_by_others
     first, least = case.incident.driver_back_off or (0, 0)

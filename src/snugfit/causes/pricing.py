@@ -24,6 +24,8 @@ def larger_card(case: Case, expected: int, least: int) -> Fix | None:
 
 def largest_batch(case: Case) -> int | None:
     """An estimate. The step had not finished, so what it had allocated is only a floor."""
+    if case.incident.is_prediction:
+        return case.incident.largest_batch
     batch, capacity = case.batch_size, case.capacity
     scaling = case.blame[Cause.ACTIVATIONS]
     if not batch or not capacity or not case.held[Cause.ACTIVATIONS]:

@@ -33,3 +33,14 @@ def add_html(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--html", type=html_file, metavar="FILE", help="also write a report that works offline"
     )
+
+
+def add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["gpu", "cpu"], help="where the job runs")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG")
+
+
+def script_command(args: argparse.Namespace) -> list[str]:
+    return ["-m"] * args.is_module + [args.script, *args.arguments]

@@ -138,6 +138,8 @@ class Incident:
     language: str = "python"
     process: str | None = None  # Its rank or label, where several share the log.
     batch_size: int | None = None
+    is_prediction: bool = False
+    largest_batch: int | None = None  # That fits, where a plan has found it.
     parameters: int | None = None
     steps_done: int = 0  # At least this many steps or runs were reported beforehand.
     harmless_warnings: int = 0

@@ -50,7 +50,7 @@ def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     )
     if figures := wording.figures(diagnosis):
         yield plain("\n" + "   ".join(figures))
-    yield from _heap(diagnosis)
+    yield from heap_view(diagnosis)
     if remarks := wording.remarks(diagnosis):
         yield plain("\n" + "\n".join(remarks))
     yield from numbered("What to do", [wording.fix_text(f) for f in diagnosis.fixes[:_MOST_FIXES]])
@@ -64,7 +64,7 @@ def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:
         yield Text.assemble(quote, no_wrap=True, overflow="ellipsis")
 
 
-def _heap(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+def heap_view(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     holders = wording.main_holders(diagnosis, len(_SHADES))
     pool = diagnosis.pool
     whole = max(pool.limit_bytes or pool.reserved_bytes or 0, pool.in_use_bytes or 0)

@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from snugfit.records.diagnosis import Diagnosis, Reading
+from snugfit.records.plan import Plan
 from snugfit.records.sizes import format_size
 from snugfit.records.trace import ReplaySummary
 from snugfit.report import drawing, wording
@@ -27,6 +28,10 @@ def readings_page(readings: Sequence[Reading]) -> str:
 
 def replay_page(replay: ReplaySummary) -> str:
     return page("replay.html", replay=replay)
+
+
+def plan_page(plan: Plan) -> str:
+    return page("plan.html", plan=plan)
 
 
 def page(template: str, **records: object) -> str:

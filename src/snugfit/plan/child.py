@@ -1,0 +1,101 @@
+"""The process in which a script is planned: python -m snugfit.plan.child SCRATCH."""
+
+import gc
+import os
+import pickle
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from snugfit.plan import native_writers
+from snugfit.plan.guard import Guard
+from snugfit.plan.launch import ANSWER, REQUEST
+from snugfit.plan.script import is_users, run_script, when_imported
+from snugfit.plan.session import Session
+from snugfit.records.errors import SnugfitError
+from snugfit.records.plan import Plan
+
+NEVER_TRAINS = (
+    "The script ended without training anything that can be planned. That takes a call to fit, "
+    "evaluate or predict on a Keras 3 model, or a PyTorch module being run."
+)
+
+
+class Child:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.command, target = pickle.loads((scratch / REQUEST).read_bytes())
+        self.session = Session(target, Guard(scratch, self.end))
+
+    def run(self) -> NoReturn:
+        gc.set_threshold(50_000, 10, 10)  # Tracing makes millions of objects, and few cycles.
+        self.session.guard.install()
+        native_writers.cover(self.session.guard)
+        when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
+        when_imported("torch", lambda: self._hook("torch_ops", "torch", "2.13"))
+        when_imported("tensorflow", self._note_growth)
+        try:
+            run_script(self.command)
+        except SystemExit as exit_:
+            self.end(None, exit_ if exit_.code else None)
+        except BaseException as error:
+            self.end(None, error)
+        self.end(None, None)
+
+    def end(self, stopped: str | None, error: BaseException | None) -> NoReturn:
+        answer: Plan | str
+        try:
+            answer = self._answer(stopped, error)
+        except Exception as failure:
+            answer = _describe(failure, is_ours=True)
+        (self.scratch / ANSWER).write_bytes(pickle.dumps(answer))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+    def _answer(self, stopped: str | None, error: BaseException | None) -> Plan | str:
+        session = self.session
+        if error and session.is_planning:
+            return _describe(error, is_ours=True)  # A plan without this call might wrongly fit.
+        for finish in session.before_finishing:
+            finish()
+        if not session.planner.captures:
+            if error:
+                return _describe(error, is_ours=False)
+            return f"The script was stopped before it trained, {stopped}." if stopped else NEVER_TRAINS
+        if error:
+            last = traceback.format_exception_only(error)[-1].strip()[:200]
+            stopped = f"where the script failed, perhaps for the stand-in results that it got ({last})"
+        return session.planner.plan(stopped)
+
+    def _hook(self, package: str, framework: str, tested: str) -> None:
+        try:
+            import_module(f"snugfit.plan.{package}.script_hooks").install(self.session)
+        except (ImportError, AttributeError) as error:
+            version = getattr(sys.modules[framework], "__version__", "this version")
+            self.end(None, SnugfitError(f"{framework} {version} can't be planned ({error}). {tested} is known to work."))
+
+    def _note_growth(self) -> None:
+        planner = self.session.planner
+        config = sys.modules["tensorflow"].config.experimental
+        config.set_memory_growth = lambda device, enable: setattr(planner, "growth", enable)
+
+
+def _describe(error: BaseException, is_ours: bool) -> str:
+    if isinstance(error, SnugfitError):
+        return str(error)
+    if isinstance(error, SystemExit):
+        return f"The script exited with {error.code!r} before it trained."
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [frame for frame in frames if is_users(frame.filename) or frame is frames[-1]]
+    heading = "The step could not be traced" if is_ours else "The script failed before it trained"
+    if os.environ.get("SNUGFIT_DEBUG"):
+        shown = list(frames)
+    lines = [*traceback.format_list(shown), *traceback.format_exception_only(error)]
+    return f"{heading}:\n{''.join(lines)[-6000:].rstrip()}"
+
+
+if __name__ == "__main__":
+    Child(Path(sys.argv[1])).run()

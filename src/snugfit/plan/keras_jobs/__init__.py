@@ -1,0 +1,1 @@
+"""Planning Keras 3 models, on each of its backends."""

@@ -1,0 +1,58 @@
+"""A Keras step on JAX, from XLA's own account of it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+
+from snugfit.plan import xla
+from snugfit.plan.keras_jobs import steps
+from snugfit.plan.keras_jobs.steps import Traced, Verb
+from snugfit.plan.target import Target
+
+FRAMEWORK = "jax"
+COPIES_TO_INITIALIZE = 2  # Random bits, then the numbers.
+
+
+def wrap(array: Any) -> Any:
+    return jax.device_put(array, may_alias=True)
+
+
+def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
+    return list(jax.checkpoint(function)(*tensors))
+
+
+def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -> Traced:
+    for_gpu = target.device == "gpu" and xla.can_compile_for(target)
+    measure = partial(_compile, model, verb, batch, target if for_gpu else None)
+    return Traced(
+        xla.CompiledStep(measure, steps.batch_size(batch)),
+        f"Keras on JAX, compiled by XLA for the {'GPU' if for_gpu else 'CPU'}",
+        ["eager execution"] if model.run_eagerly or not model.jit_compile else [],
+        is_rough=target.device == "gpu" and not for_gpu,
+    )
+
+
+def _compile(model: Any, verb: Verb, batch: Any, gpu: Target | None, size: int) -> xla.Footprint:
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    groups += [model.optimizer.variables] if verb == "train" else []
+    groups += [model.metrics_variables] if verb != "predict" else []
+    state = tuple([_abstract(variable) for variable in group] for group in groups)
+    batch = steps.resized(batch, size)
+    inputs = sum(spec.size for spec in steps.specs(batch))
+    step = getattr(model, f"{verb}_step")
+    # A new function each time, since JAX would otherwise reuse a trace from before a change.
+    function = jax.jit(lambda *arguments: step(*arguments), donate_argnums=0)
+    if verb == "predict":
+        function = jax.jit(lambda *arguments: step(*arguments)[0])
+    traced = function.trace(state, steps.map_specs(_abstract, batch))
+    if gpu:
+        return xla.compile_stablehlo(traced.lower(lowering_platforms=("cuda",)).as_text(), gpu, inputs)
+    stats = traced.lower().compile().memory_analysis()
+    outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return xla.Footprint(inputs, stats.temp_size_in_bytes, outputs)
+
+
+def _abstract(array: Any) -> Any:
+    return jax.ShapeDtypeStruct(tuple(array.shape), jax.dtypes.canonicalize_dtype(array.dtype))

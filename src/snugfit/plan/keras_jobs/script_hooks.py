@@ -1,0 +1,139 @@
+"""Stands in for fit, evaluate and predict while a script is planned."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from snugfit.plan.keras_jobs import calls, private, steps
+from snugfit.plan.keras_jobs.hollowing import hollow_out
+from snugfit.plan.keras_jobs.steps import Verb
+from snugfit.plan.ledger import Hold
+from snugfit.plan.session import Session
+from snugfit.records.plan import Call
+
+_MOST_EPOCHS_REPORTED = 10_000
+
+
+def install(session: Session) -> None:
+    hollow_out(session)
+    stand_ins = _StandIns(session)
+    for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
+        setattr(keras.Model, name, _replacing(getattr(keras.Model, name), getattr(stand_ins, name)))
+    for name in ("save", "save_weights", "export"):
+        setattr(keras.Model, name, session.guard.stopper(f"Model.{name}"))
+    for module, name in private.SAVERS:
+        setattr(module, name, session.guard.stopper(name))
+    _skip_loading_weights()
+
+    compile_ = keras.Model.compile
+
+    def compile_and_note(model: Any, arguments: dict[str, Any]) -> None:
+        compile_(model, **arguments)
+        private.note_jit_compile(model, arguments["jit_compile"])
+
+    keras.Model.compile = _replacing(compile_, compile_and_note)
+
+
+def _replacing(method: Callable[..., Any], stand_in: Callable[[Any, dict[str, Any]], Any]) -> Any:
+    @functools.wraps(method)
+    def replacement(model: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(method).bind(model, *args, **kwargs)
+        bound.apply_defaults()
+        return stand_in(model, dict(list(bound.arguments.items())[1:]))
+
+    return replacement
+
+
+def _skip_loading_weights() -> None:
+    """Values change no sizes, so pretrained weights are neither fetched nor read."""
+    get_file = private.FILE_UTILS.get_file
+
+    def get_data_file(fname: str | None = None, origin: str = "", *args: Any, **kwargs: Any) -> Any:
+        is_pretrained = "keras-applications" in origin and origin.endswith(".h5")
+        return fname if is_pretrained else get_file(fname, origin, *args, **kwargs)
+
+    private.FILE_UTILS.get_file = get_data_file
+    keras.Model.load_weights = lambda *args, **kwargs: None
+
+
+class _StandIns:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def fit(self, model: Any, given: dict[str, Any]) -> Any:
+        data = given["x"], given["y"], given["sample_weight"]
+        validation = given["validation_data"]
+        if given["validation_split"] and validation is None:
+            data, validation = private.train_validation_split(data, given["validation_split"])
+        feed = calls.feed_of(*data, batch_size=given["batch_size"], class_weight=given["class_weight"])
+        held = self._plan(model, "train", "fit", feed)
+        names = list(self._logs(model))
+        if validation is not None:
+            size = given["validation_batch_size"] or given["batch_size"]
+            feed = calls.feed_of(*keras.utils.unpack_x_y_sample_weight(validation), batch_size=size)
+            self._plan(model, "test", "validation", feed, held)
+            names += [f"val_{name}" for name in names]
+        history = keras.callbacks.History()
+        history.epoch = list(range(given["initial_epoch"], given["epochs"])[:_MOST_EPOCHS_REPORTED])
+        history.history = {name: [0.0] * len(history.epoch) for name in names}
+        history.set_params({"epochs": given["epochs"], "steps": feed.batches, "verbose": 0})
+        history.set_model(model)
+        model.history = history
+        return history
+
+    def evaluate(self, model: Any, given: dict[str, Any]) -> Any:
+        feed = calls.feed_of(given["x"], given["y"], given["sample_weight"], batch_size=given["batch_size"])
+        self._plan(model, "test", "evaluate", feed)
+        return self._results(model, given)
+
+    def predict(self, model: Any, given: dict[str, Any]) -> Any:
+        feed = calls.feed_of(given["x"], batch_size=given["batch_size"])
+        feed.batches = given["steps"] or feed.batches
+        self._plan(model, "predict", "predict", feed)
+        return _zeros(model, feed)
+
+    def train_on_batch(self, model: Any, given: dict[str, Any]) -> Any:
+        self._plan(model, "train", "train_on_batch", _one_batch(given))
+        return self._results(model, given)
+
+    def test_on_batch(self, model: Any, given: dict[str, Any]) -> Any:
+        self._plan(model, "test", "test_on_batch", _one_batch(given))
+        return self._results(model, given)
+
+    def predict_on_batch(self, model: Any, given: dict[str, Any]) -> Any:
+        self._plan(model, "predict", "predict_on_batch", feed := _one_batch(given))
+        return _zeros(model, feed)
+
+    def _plan(self, model: Any, verb: Verb, name: str, feed: calls.Feed, held: tuple[Hold, ...] = ()) -> tuple[Hold, ...]:
+        session = self.session
+        if verb != "predict":
+            private.require_compiled(model, name)
+        private.build_for(model, feed.batch, verb)
+        held += calls.data_on_device(feed, session.target)
+        variables = tuple((id(v), v.trainable) for v in private.all_variables(model))
+        if session.is_new((verb, variables, tuple(steps.specs(feed.batch)), feed.whole_arrays)):
+            call = Call(name, session.place(), steps.batch_size(feed.batch))
+            with session.planning():
+                session.planner.add(calls.capture(model, verb, feed, call, session.target, held))
+        return held
+
+    def _logs(self, model: Any) -> dict[str, float]:
+        return dict.fromkeys(sorted(private.metric_names(model), key=lambda n: n != "loss"), 0.0)
+
+    def _results(self, model: Any, given: dict[str, Any]) -> Any:
+        logs = self._logs(model)
+        return logs if given["return_dict"] else [0.0] * len(logs) if len(logs) > 1 else 0.0
+
+
+def _one_batch(given: dict[str, Any]) -> calls.Feed:
+    rows = len(keras.tree.flatten(given["x"])[0])
+    feed = calls.feed_of(given["x"], given.get("y"), given.get("sample_weight"), batch_size=rows, class_weight=given.get("class_weight"))
+    return calls.Feed(feed.batch, 1)
+
+
+def _zeros(model: Any, feed: calls.Feed) -> Any:
+    return steps.map_specs(lambda spec: np.zeros(spec.shape, spec.dtype), calls.predictions(model, feed))

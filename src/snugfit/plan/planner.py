@@ -1,0 +1,215 @@
+"""Collects a script's calls as they come, and makes the Plan."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from snugfit.causes.diagnose import diagnose
+from snugfit.devices.cards import all_cards, rentable_cards
+from snugfit.devices.limits import pool_limit
+from snugfit.plan import breakdown, xla
+from snugfit.plan.ledger import Calling, Hold, Ledger, Stage
+from snugfit.plan.sizing import Sizing
+from snugfit.plan.target import Target
+from snugfit.records.diagnosis import Diagnosis, Fix
+from snugfit.records.incident import Device
+from snugfit.records.plan import Call, Plan, WhatIf
+from snugfit.records.sizes import format_size
+
+_ERROR = {"cpu": 0.03, "gpu": 0.08}
+_ERROR_WHEN_ROUGH = 0.25
+_ERROR_PER_DOUBT = 0.05
+_MOST_DOUBTS = 4
+
+
+class Alternative(NamedTuple):
+    """A call as it would be after some change."""
+
+    change: str
+    changes_results: bool
+    calling: Stage
+    without: frozenset[Hashable] = frozenset()  # The variables that it does away with.
+    instead_of: Stage | None = None  # What to compare it with, if not the call itself.
+
+
+@dataclass
+class Capture:
+    calling: Calling
+    framework: str
+    method: str
+    doubts: list[str] = field(default_factory=list)
+    is_rough: bool = False
+    alternatives: Callable[[], Iterator[Alternative]] = lambda: iter(())
+
+    @property
+    def error(self) -> float:
+        """How far off it may be beyond the usual, as a share."""
+        return _ERROR_WHEN_ROUGH * self.is_rough + _ERROR_PER_DOUBT * min(len(self.doubts), _MOST_DOUBTS)
+
+
+class _Saving(NamedTuple):
+    change: str
+    changes_results: bool
+    peak: int
+    required: int
+
+
+class Planner:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.growth = False  # Whether the script asked for a growing pool.
+        self.stages: list[Stage] = []
+        self.captures: list[Capture] = []
+        self._ledger = Ledger()
+        self._played = 0
+        self._worst_rise = 0
+        self._savings: list[_Saving] = []
+
+    def add(self, capture: Capture) -> None:
+        """What needs the model is done now, since the script may go on to change or drop it."""
+        earlier = self.stages[:]
+        self.stages.append(capture.calling)
+        self.captures.append(capture)
+        steps = [stage for stage in capture.calling.stages if isinstance(stage, xla.CompiledStep)]
+        if (rise := self._rise(earlier, capture.calling)) > 1.02 * self._worst_rise:
+            self._worst_rise = rise
+            for step in steps:
+                self._calibrate(step, capture)
+            self._savings = list(self._price(earlier, capture))
+        for step in steps:
+            step.let_go()
+        capture.alternatives = lambda: iter(())
+
+    def plan(self, stopped: str | None = None) -> Plan:
+        last = max(place for place, stage in enumerate(self.stages) if isinstance(stage, Calling))
+        framework = self.captures[0].framework
+        sizing = self._size(self.stages[: last + 1], max(self.captures, key=lambda c: c.error))
+        calls = breakdown.calls(sizing)
+        worst = next(c for c in self.captures if replace(calls[0], peak_bytes=0) == c.calling.call)
+        limit = self.target.limit(framework)
+        fits = None if limit is None else sizing.fits(limit)
+        required = sizing.required(limit)
+        batch = calls[0].batch_size
+        most = sizing.largest_batch(batch, limit) if batch and limit is not None else None
+        what_ifs = self._what_ifs(sizing, required, limit, batch, most)
+        error = _ERROR[self.target.device] + max(capture.error for capture in self.captures)
+        low = int((sizing.peak + (required - sizing.peak) / 2) * (1 - error))
+        high = int(required * (1 + error))
+        card = self.target.card
+        by_kind, by_layer = breakdown.at_peak(sizing)
+        return Plan(
+            fits=fits,
+            borderline=limit is not None and low <= limit < high,
+            peak_bytes=sizing.peak,
+            required_bytes=required,
+            range_bytes=(low, high),
+            fragmentation_bytes=max(0, required - sizing.peak - sizing.workspace),
+            workspace_bytes=sizing.workspace,
+            context_bytes=card.total_bytes - pool_limit(card, framework) if card else None,
+            limit_bytes=limit,
+            card=str(card) if card else None,
+            device=self.target.device,
+            method=worst.method,
+            batch_size=batch,
+            max_batch_size=most,
+            by_kind=by_kind,
+            by_layer=by_layer,
+            calls=tuple(calls),
+            what_ifs=what_ifs,
+            cards_that_fit=self._cards_that_fit(sizing, high, framework) if limit is None else (),
+            caveats=self._caveats(),
+            stopped=stopped,
+            diagnosis=self._diagnose(sizing, limit, calls[0], most, what_ifs) if limit is not None and not fits else None,
+            timeline=breakdown.timeline(sizing, limit),
+        )
+
+    def _size(self, stages: Sequence[Stage], capture: Capture) -> Sizing:
+        return Sizing.of(stages, self.target, capture.framework, self.growth, capture.error / 2)
+
+    def _rise(self, earlier: list[Stage], calling: Calling) -> int:
+        """The call's peak, less what is left over from earlier models."""
+        ledger = self._ledger
+        for stage in earlier[self._played :]:
+            stage.play(ledger)
+        start, self._played = len(ledger.events), len(earlier) + 1
+        calling.play(ledger)
+        levels = ledger.trace().levels()
+        return max(levels[start:], default=0) - (levels[start - 1] if start else 0) + 1
+
+    def _calibrate(self, step: xla.CompiledStep, capture: Capture) -> None:
+        """Compiles it at a second batch size, and then near the largest that fits."""
+        batch, limit = capture.calling.call.batch_size or 1, self.target.limit(capture.framework)
+        step.learn(batch // 2 or 2)
+        if limit is not None:
+            step.learn(self._size(self.stages, capture).largest_batch(batch, limit))
+
+    def _price(self, earlier: list[Stage], capture: Capture) -> Iterator[_Saving]:
+        baselines: dict[int, tuple[int, int]] = {}
+        for change, changes_results, calling, without, instead_of in capture.alternatives():
+            original = instead_of or capture.calling
+            prefix = [] if instead_of else [s for s in earlier if not isinstance(s, Calling)]
+            if id(original) not in baselines:
+                before = self._size([*prefix, original], capture)
+                baselines[id(original)] = before.peak, before.required()
+            kept = [s for s in prefix if not (isinstance(s, Hold) and s.key in without)]
+            after = self._size([*kept, calling], capture)
+            peak, required = baselines[id(original)]
+            yield _Saving(change, changes_results, peak - after.peak, required - after.required())
+
+    def _what_ifs(self, sizing: Sizing, required: int, limit: int | None, batch: int | None, most: int | None) -> tuple[WhatIf, ...]:
+        def what_if(change: str, changes_results: bool, peak: int, needs: int) -> WhatIf:
+            fits = None if limit is None else needs <= limit
+            return WhatIf(change, peak, needs, required - needs, fits, changes_results)
+
+        least = sizing.required()
+        found = [
+            what_if(s.change, s.changes_results, sizing.peak - s.peak, least - s.required)
+            for s in self._savings
+        ]
+        if batch and batch > 1:
+            size = most if most and most < batch else batch // 2
+            smaller = sizing.with_batch(batch, size)
+            needs = smaller.required(limit if size == most else None)
+            found.append(what_if(f"a batch of {size}", True, smaller.peak, needs))
+        return tuple(sorted(found, key=lambda one: (not one.fits, one.changes_results and one.fits, -one.saves_bytes)))
+
+    def _cards_that_fit(self, sizing: Sizing, high: int, framework: str) -> tuple[str, ...]:
+        if self.target.device == "cpu":
+            return ()
+        desktop = [card for card in all_cards() if "GeForce" in card.name and card.capability >= 7.5]
+        fitting = [
+            [card for card in cards if high <= (limit := pool_limit(card, framework)) and sizing.fits(limit)]
+            for cards in (desktop, rentable_cards())
+        ]
+        return tuple(map(str, [*fitting[0][:1], *fitting[1][:2]]))
+
+    def _caveats(self) -> tuple[str, ...]:
+        doubts = list(dict.fromkeys(doubt for capture in self.captures for doubt in capture.doubts))
+        more = f", and {len(doubts) - _MOST_DOUBTS} more" if len(doubts) > _MOST_DOUBTS else ""
+        caveats = [
+            xla.ROUGH if any(capture.is_rough for capture in self.captures) else "",
+            f"The range is wider for {'; '.join(doubts[:_MOST_DOUBTS])}{more}." if doubts else "",
+        ]
+        return tuple(filter(None, caveats))
+
+    def _diagnose(self, sizing: Sizing, limit: int, worst: Call, most: int | None, what_ifs: Sequence[WhatIf]) -> Diagnosis:
+        card = self.target.card
+        incident = sizing.refusal(limit)
+        incident = replace(
+            incident,
+            framework=self.captures[0].framework,
+            dialect="keras3" if "Keras on Tensor" in self.captures[0].method else None,
+            device=Device(card.name if card else None),
+            pool=replace(incident.pool, limit_bytes=limit, peak_bytes=sizing.peak, reserved_bytes=None),
+            batch_size=worst.batch_size,
+            largest_batch=most,
+            is_prediction=True,
+        )
+        diagnosis = diagnose([incident])
+        planned = tuple(
+            Fix(f"Try {one.change}: it then needs {format_size(one.required_bytes)}.", one.saves_bytes, one.changes_results)
+            for one in what_ifs
+            if one.fits
+        )
+        # Its evidence would be the lines of a dump that nobody has.
+        return replace(diagnosis, evidence=(), source_line=worst.place, fixes=planned + diagnosis.fixes)

@@ -1,0 +1,81 @@
+"""Running a script as `python` would, with a chance to act once it imports a framework."""
+
+import importlib.abc
+import importlib.util
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import FrameType, ModuleType
+
+from snugfit.records.errors import InputError
+from snugfit.records.incident import Frame
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+
+
+def check_script(command: Sequence[str]) -> None:
+    if not command or (command[0] == "-m" and len(command) < 2):
+        raise InputError("Name the script to run, with its own arguments after it.")
+    if command[0] != "-m" and not Path(command[0]).exists():
+        raise InputError(f"There is no script {command[0]!r}.")
+    if command[0].lower().endswith((".ipynb", ".r")):
+        raise InputError(f"{command[0]!r} is not a Python script. In a notebook, call snugfit.plan_model.")
+
+
+def run_script(command: Sequence[str]) -> None:
+    """A path, or `-m` and a module, and then its arguments."""
+    if command[0] == "-m":
+        sys.argv = list(command[1:])
+        sys.path.insert(0, str(Path.cwd()))
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = list(command)
+        sys.path.insert(0, str(Path(command[0]).resolve().parent))
+        runpy.run_path(command[0], run_name="__main__")
+
+
+def users_line() -> str | None:
+    """The innermost line of the user's own code that led here."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        file = frame.f_code.co_filename
+        if is_users(file):
+            return f"{Path(file).name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def is_users(file: str) -> bool:
+    return Frame(file, None).is_users and not file.startswith(_OWN_FOLDER)
+
+
+def when_imported(name: str, act: Callable[[], None]) -> None:
+    """The script imports the framework itself, so that what it sets beforehand still counts."""
+    sys.meta_path.insert(0, _Watcher(name, act))
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, act: Callable[[], None]) -> None:
+        self.name, self.act = name, act
+        self._is_looking = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.name or self._is_looking:
+            return None
+        self._is_looking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_looking = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                sys.meta_path.remove(self)
+                self.act()
+
+            spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec

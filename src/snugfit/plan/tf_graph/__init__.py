@@ -1,0 +1,1 @@
+"""A traced TensorFlow function, interpreted on shapes alone."""

@@ -1,0 +1,1 @@
+"""PyTorch code, run for its shapes and lifetimes with the large arithmetic left out."""

@@ -1,0 +1,33 @@
+"""Every use of PyTorch's private API. Tested with 2.13."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+
+def storage_key(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def mutates(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def returns_tensors(operation: Any) -> bool:
+    return any("Tensor" in str(result.type) for result in operation._schema.returns)
+
+
+def update_all_weights_at_once() -> None:
+    """As optimizers do by default on a GPU, which takes a temporary of each weight together."""
+    module = import_module("torch.optim.optimizer")
+    devices = module._get_foreach_kernels_supported_devices()
+    module._get_foreach_kernels_supported_devices = lambda: [*devices, "cpu"]  # type: ignore[attr-defined]

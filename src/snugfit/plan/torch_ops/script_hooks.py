@@ -1,0 +1,158 @@
+"""Follows a plain PyTorch script through the first steps of each of its loops."""
+
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from snugfit.plan.batch import Batching
+from snugfit.plan.ledger import Calling
+from snugfit.plan.planner import Alternative, Capture
+from snugfit.plan.session import MOST_SECONDS, Session
+from snugfit.plan.torch_ops import kernels, private, what_ifs
+from snugfit.plan.torch_ops.loaders import Loaders
+from snugfit.plan.torch_ops.pretend_gpu import PretendGpu, answer_for_cuda
+from snugfit.plan.torch_ops.recorder import Block, Recorder
+from snugfit.records.heap import Kind
+from snugfit.records.plan import Call
+
+_QUIET_STEPS = 12  # With no new optimizer, and no weights unfrozen.
+_QUIET_CALLS = 200
+_MOST_STEPS = 100
+
+
+def install(session: Session) -> None:
+    torch.backends.mkldnn.enabled = False
+    torch.compile = lambda model=None, **_: model or (lambda function: function)
+    torch.nn.DataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
+    loop = _Loop(session)
+    session.before_finishing.append(loop.finish)
+    session.before_keras.append(loop.close)
+
+
+class _Loop:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.recorder = Recorder(session.target)
+        self.gpu = PretendGpu(self.recorder)
+        self.loaders = Loaders(self.recorder)
+        self.call: Call | None = None
+        self.step: what_ifs.Step | None = None
+        self.alternatives: list[Alternative] = []
+        self._names: dict[int, str] = {}
+        self._weights: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._phases: set[Hashable] = set()
+        self._news = (0, 0)  # The steps and the calls that there had been at the last new phase.
+        self._deadline = float("inf")
+        answer_for_cuda(self.recorder)
+
+        self._hooks = hooks = ExitStack()
+        hooks.callback(self.loaders.restore)
+        hooks.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        hooks.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        self._wrap(torch.nn.Module, "__call__", self._call)
+        self._wrap(torch.autograd, "backward", self._backward)
+        self._wrap(torch.nn.Module, "register_parameter", self._register)
+        hooks.enter_context(self.recorder.recording(self._names))
+        hooks.enter_context(self.gpu)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def finish(self) -> None:
+        if self.call is None:
+            return
+        recorder = self.recorder
+        recorder.is_paused = True
+        for block in recorder.blocks:
+            if self._is_data(block):
+                block.owner = block.owner._replace(kind=Kind.DATA, name="the data")
+        size = self.call.batch_size or 1
+        stage = recorder.stage(Batching(size, size), filter(self._counts, recorder.blocks))
+        call = Call("the training loop" if recorder.steps else "the model's calls", self.call.place, size)
+        capture = Capture(Calling(call, (stage,)), "pytorch", "PyTorch", recorder.doubts())
+        capture.alternatives = lambda: iter(self.alternatives)
+        self.session.planner.add(capture)
+
+    def _is_data(self, block: Block) -> bool:
+        lived = (self.recorder.steps if block.died is None else block.died) - block.born
+        return block.owner.name == "input" and (lived >= 2 or (block.died is None and not block.born))
+
+    def _counts(self, block: Block) -> bool:
+        if self.session.target.device == "cpu":
+            return True
+        # A script that never asks for a GPU is planned as if it did, for all but its data set.
+        return block.on_device if self.gpu.was_used else block.owner.kind is not Kind.DATA
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
+        self._hooks.callback(setattr, owner, name, original)
+
+    def _register(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.session.guard.has_stand_ins = True
+        register(*args, **kwargs)
+
+    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.recorder.backward_passes += 1
+        backward(*args, **kwargs)
+
+    def _call(self, call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        if not (recorder.layers or recorder.is_paused or private.in_backward_pass()):
+            self._begin(module, args, kwargs)
+        return call(module, *args, **kwargs)
+
+    def _begin(self, module: Any, args: Any, kwargs: Any) -> None:
+        """The script itself is calling a module."""
+        recorder = self.recorder
+        if module not in self._weights:
+            self._weights[module] = sum(weight.numel() for weight in module.parameters())
+            self._names.update({id(part): name or type(part).__name__ for name, part in module.named_modules()})
+        if not self._weights[module]:
+            return  # A loss, or a transform of the data.
+        state = (*module.named_parameters(), *module.named_buffers())
+        recorder.name_parameters((tensor, name.rpartition(".")[0] or name) for name, tensor in state)
+        recorder.module_calls += 1
+        self._deadline = min(self._deadline, time.monotonic() + MOST_SECONDS)
+        if recorder.module_calls - self._news[1] > _QUIET_CALLS:
+            self.session.stop(f"the model had run {recorder.module_calls - 1} times")
+        learns = torch.is_grad_enabled() and module.training
+        first = next(filter(kernels.is_tensor, private.tree_flatten((args, kwargs))[0]), None)
+        if not recorder.backward_passes and (learns or self.call is None):
+            rows = first.shape[0] if first is not None and first.ndim else None
+            self.call = Call("", self.session.place(), self.loaders.batch_size or rows)
+        if learns and recorder.steps < 2 and (not self.step or self._weights[module] >= self._weights[self.step.module]):
+            with recorder.paused():
+                inputs = private.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
+            self.step = what_ifs.Step(module, *inputs, torch.is_autocast_enabled("cpu"))
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        if not self.recorder.is_paused:
+            self.recorder.is_updating = True
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    if block := self.recorder.block_of(weight):
+                        self.recorder.label(weight.grad, Kind.GRADIENTS, block.owner.name)
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        recorder = self.recorder
+        if recorder.is_paused:
+            return
+        recorder.is_updating = False
+        recorder.steps += 1
+        if recorder.steps == 2 and self.step:
+            self.step.optimizer = optimizer
+            with recorder.paused():
+                self.alternatives = list(what_ifs.alternatives(self.step, self.session.target))
+            self.step = None
+        if (phase := (id(optimizer), len(optimizer.state))) not in self._phases:
+            self._phases.add(phase)
+            self._news = recorder.steps, recorder.module_calls
+        is_quiet = recorder.steps - self._news[0] >= _QUIET_STEPS
+        if is_quiet or recorder.steps >= _MOST_STEPS or time.monotonic() > self._deadline:
+            self.session.stop(f"it had taken {recorder.steps} steps")

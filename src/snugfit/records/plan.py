@@ -1,0 +1,55 @@
+"""What a script will need, worked out before it runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from snugfit.records.diagnosis import Diagnosis
+from snugfit.records.heap import Kind
+from snugfit.records.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Call:
+    """A fit, evaluate or predict, or a stretch of a training loop."""
+
+    name: str
+    place: str | None  # The script's line.
+    batch_size: int | None
+    peak_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    change: str
+    peak_bytes: int
+    required_bytes: int
+    saves_bytes: int  # Of `required_bytes`. Some changes cost memory instead.
+    fits: bool | None
+    changes_results: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    fits: bool | None  # None where there is no limit to compare with.
+    borderline: bool
+    peak_bytes: int  # The most tensor bytes alive at once, unrounded.
+    required_bytes: int  # The pool that needs, with fragmentation and workspace.
+    range_bytes: tuple[int, int]  # Within which the real requirement should lie.
+    fragmentation_bytes: int
+    workspace_bytes: int  # An allowance for cuDNN and cuBLAS, inside the pool.
+    context_bytes: int | None  # What the card loses to CUDA and the framework's reserve.
+    limit_bytes: int | None
+    card: str | None
+    device: Literal["gpu", "cpu"]
+    method: str
+    batch_size: int | None
+    max_batch_size: int | None  # 0 where none fits.
+    by_kind: dict[Kind, int]
+    by_layer: dict[str, int]  # Largest first.
+    calls: tuple[Call, ...]  # The worst first.
+    what_ifs: tuple[WhatIf, ...]
+    cards_that_fit: tuple[str, ...]  # The smallest, where no card or limit was given.
+    caveats: tuple[str, ...]
+    stopped: str | None  # Why the script was not followed to its end.
+    diagnosis: Diagnosis | None
+    timeline: Timeline = field(repr=False)
