@@ -15,6 +15,7 @@ from typing import NamedTuple
 from snugfit.plan.ledger import Ledger, Tensor
 
 NO_BLOCK = -1
+_EDGES_KEPT_IN_ORDER = 8
 
 
 class Output(NamedTuple):
@@ -29,6 +30,8 @@ class Operation:
     after: list[int] = field(default_factory=list)  # Operations.
     outputs: list[Output] = field(default_factory=list)
     scratch: tuple[Tensor, ...] = ()
+    fed_by: int = 0  # How many of `after` give it inputs. They come first.
+    rank: int = 0  # Those made ready together are taken in this order.
     is_cheap: bool = False  # Run at once by the thread that made it ready.
     work: int = 0
     reads: Hashable = None  # The variable that its output is.
@@ -57,12 +60,19 @@ class Dataflow:
         return uses
 
     @cached_property
+    def in_rank_order(self) -> list[int]:
+        return sorted(range(len(self.operations)), key=lambda number: self.operations[number].rank)
+
+    @cached_property
     def followers(self) -> list[list[int]]:
-        followers: list[list[int]] = [[] for _ in self.operations]
-        for number, operation in enumerate(self.operations):
-            for earlier in operation.after:
-                followers[earlier].append(number)
-        return followers
+        """Those that take an operation's outputs, and then those that only wait for it."""
+        takers: list[list[int]] = [[] for _ in self.operations]
+        waiters: list[list[int]] = [[] for _ in self.operations]
+        for number in self.in_rank_order:
+            operation = self.operations[number]
+            for place, earlier in enumerate(operation.after):
+                (takers if place < operation.fed_by else waiters)[earlier].append(number)
+        return [first + then for first, then in zip(takers, waiters, strict=True)]
 
 
 class _Run:
@@ -78,11 +88,7 @@ class _Run:
 
     def finish(self) -> None:
         given = [self._bind(value, self._new(t), extra=1) for value, t in self.flow.given.items()]
-        roots = [number for number, count in enumerate(self.waiting) if not count]
-        if self.flow.in_order_of_readiness:
-            self.inline[0].extend(roots)
-        else:
-            self.queued[0].extend(reversed(roots))
+        self._make_ready(self._as_stored([n for n in self.flow.in_rank_order if not self.waiting[n]]), 0)
         if len(self.inline) == 1:
             while (number := self._next(0)) is not None:
                 self._end(number, self._begin(number), 0)
@@ -140,12 +146,27 @@ class _Run:
             self._drop(block)
         for value in operations[number].inputs:
             self._drop(self.block_of[value])
-        inline, costly = self.inline[worker], []
-        for follower in self.flow.followers[number]:
+        ready = []
+        for follower in self._as_stored(self.flow.followers[number]):
             self.waiting[follower] -= 1
             if not self.waiting[follower]:
-                is_cheap = self.flow.in_order_of_readiness or operations[follower].is_cheap
-                (inline if is_cheap else costly).append(follower)
+                ready.append(follower)
+        if ready:
+            self._make_ready(ready, worker)
+
+    def _as_stored(self, followers: list[int]) -> list[int]:
+        """Past a few, a node's edges are in a hash set, whose order differs between processes."""
+        if len(followers) <= _EDGES_KEPT_IN_ORDER:
+            return followers
+        operations = self.flow.operations
+        salt = operations[followers[0]].rank, self.ledger.threads.seed
+        return sorted(followers, key=lambda number: hash((operations[number].rank, *salt)) % 8191)
+
+    def _make_ready(self, numbers: list[int], worker: int) -> None:
+        inline, costly = self.inline[worker], []
+        for number in numbers:
+            is_cheap = self.flow.in_order_of_readiness or self.flow.operations[number].is_cheap
+            (inline if is_cheap else costly).append(number)
         if costly and not inline:
             inline.append(costly.pop())
         self.queued[worker].extend(costly)

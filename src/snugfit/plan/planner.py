@@ -171,7 +171,7 @@ class Planner:
             smaller = sizing.with_batch(batch, size)
             needs = smaller.required(limit if size == most else None)
             found.append(what_if(f"a batch of {size}", True, smaller.peak, needs))
-        return tuple(sorted(found, key=lambda one: (not one.fits, one.changes_results and one.fits, -one.saves_bytes)))
+        return tuple(sorted(found, key=lambda one: (not one.fits, one.changes_results and bool(one.fits), -one.saves_bytes)))
 
     def _cards_that_fit(self, sizing: Sizing, high: int, framework: str) -> tuple[str, ...]:
         if self.target.device == "cpu":

@@ -1,9 +1,10 @@
 """From a job's stages to the pool that it needs."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from snugfit.plan.ledger import Ledger, Stage, play
+from snugfit.plan.ledger import Ledger, Stage, Threads, play
 from snugfit.plan.target import Target
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.pool.replay import Allocator, Player, survives
@@ -13,6 +14,7 @@ from snugfit.records.sizes import GIB, MIB
 from snugfit.records.trace import Trace
 
 MOST_BATCH = 1 << 20
+_MOST_ORDERS = 7
 _STEP = 1.005
 # Real addresses, small tensors and thread timing differ from the replay's, so a pool counts as
 # enough only if slightly smaller ones are too.
@@ -36,7 +38,7 @@ class Sizing:
 
     @classmethod
     def of(cls, stages: Sequence[Stage], target: Target, framework: str, growth: bool = False, doubt: float = 0.0) -> "Sizing":
-        ledgers = [play(stages, threads) for threads in target.orders(framework)]
+        ledgers = _in_likely_orders(stages, target) if framework == "tensorflow" else [play(stages)]
         return cls(ledgers, target, target.allocator(framework, growth), doubt)
 
     def with_batch(self, before: int, after: int) -> "Sizing":
@@ -99,6 +101,23 @@ class Sizing:
                 if not player.advance():
                     return player.incident()
             room = int(room * _SHRINKS[1])
+
+
+def _in_likely_orders(stages: Sequence[Stage], target: Target) -> list[Ledger]:
+    """TensorFlow's order of operations varies. The first is a typical one with a single thread."""
+    peaks: list[tuple[int, Ledger]] = []
+    for seed in range(_MOST_ORDERS):
+        ledger = play(stages, Threads(1, seed))
+        peaks.append((max(ledger.trace().levels(), default=0), ledger))
+        peaks.sort(key=lambda pair: pair[0])
+        if seed >= 2 and peaks[-1][0] <= 1.02 * peaks[0][0]:
+            break
+    ledgers = [ledger for _, ledger in peaks]
+    ledgers.insert(0, ledgers.pop(len(ledgers) // 2))
+    if target.device == "cpu":
+        workers = max(2, min(8, os.cpu_count() or 1))
+        ledgers += [play(stages, Threads(workers, seed)) for seed in range(2)]
+    return ledgers
 
 
 def _convolution_workspace(trace: Trace) -> int:

@@ -1,6 +1,5 @@
 """Where the job is to run."""
 
-import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,11 +8,9 @@ from snugfit.devices.nvml import visible_cards
 from snugfit.records.errors import InputError
 from snugfit.records.sizes import GIB, parse_size
 from snugfit.devices.limits import pool_limit
-from snugfit.plan.ledger import Threads
 from snugfit.pool.replay import Allocator
 
 Device = Literal["gpu", "cpu"]
-_ORDERS_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,6 @@ class Target:
             # Of the three, only TensorFlow has a pool there. It grows, and never collects.
             return Allocator(growth=framework == "tensorflow", name="bfc_cpu_allocator_for_gpu")
         return Allocator(growth=growth, collect_garbage=framework == "tensorflow")
-
-    def orders(self, framework: str) -> list[Threads]:
-        """One thread first, whose order always repeats. Then some that several might take."""
-        if self.device == "gpu" or framework != "tensorflow":
-            return [Threads()]
-        workers = max(2, min(8, os.cpu_count() or 1))
-        return [Threads(), *(Threads(workers, seed) for seed in range(_ORDERS_TRIED))]
-
 
 def choose_target(gpu: str | None, memory: int | str | None, device: Device | None) -> Target:
     """With neither a card's name nor a limit, the card in this machine, if it has one."""

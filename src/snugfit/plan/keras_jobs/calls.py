@@ -85,9 +85,9 @@ def per_replica(model: Any, batch: Any) -> Any:
     return steps.resized(batch, math.ceil(steps.batch_size(batch) / replicas))
 
 
-def data_on_device(feed: Feed, target: Target) -> tuple[Hold, ...]:
-    """On TensorFlow, Keras makes each array one constant, and a constant goes to the GPU."""
-    if target.device != "gpu" or keras.config.backend() != "tensorflow":
+def data_on_device(feed: Feed) -> tuple[Hold, ...]:
+    """On TensorFlow, Keras makes each array one constant, which lies in the pool."""
+    if keras.config.backend() != "tensorflow":
         return ()
     return tuple(
         Hold(object(), Tensor(spec.size, Owner(Kind.DATA, "the arrays given to Keras", spec.shape, spec.dtype)))

@@ -29,7 +29,7 @@ def plan_live_model(model: Any, x: Any, y: Any, batch_size: int | None, target: 
     with stand_in_optimizer(model):
         planner.stages += held_variables(model)
         call = Call("fit", None, steps.batch_size(feed.batch))
-        planner.add(calls.capture(model, "train", feed, call, target, calls.data_on_device(feed, target)))
+        planner.add(calls.capture(model, "train", feed, call, target, calls.data_on_device(feed)))
     return planner.plan()
 
 

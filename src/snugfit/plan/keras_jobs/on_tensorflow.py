@@ -23,6 +23,7 @@ from snugfit.records.sizes import KIB
 FRAMEWORK = "tensorflow"
 COPIES_TO_INITIALIZE = 3  # Random numbers, then scaled, then shifted.
 _SMALL_WEIGHT = 64 * KIB
+_MANY_WEIGHTS = 100
 
 
 def wrap(array: Any) -> Any:
@@ -68,7 +69,7 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
     def attempt(batch: Any, batching: Batching) -> Traced:
         with _without_small_updates(model):
             function = _function(model, step).get_concrete_function(_tensor_specs(batch))
-        return _interpret(model, function, batching, target)
+        return _interpret(model, function, batch, batching, target)
 
     traced = steps.at_telltale_batch(model, batch, attempt, any_batch)
     if compiled:
@@ -100,15 +101,26 @@ def _function(model: Any, step: Callable[[Any], Any], **options: Any) -> Any:
     return tf.function(run, autograph=False, **options)
 
 
+def _hollow(batch: Any) -> Any:
+    """For what wants real arguments, but never reads them."""
+
+    def tensor(spec: steps.Spec) -> Any:
+        if spec.dtype in ("string", "bool"):
+            return tf.zeros(spec.shape, spec.dtype)
+        return wrap(private.hollow_array(spec.shape, spec.dtype))
+
+    return steps.map_specs(tensor, batch)
+
+
 def _tensor_specs(batch: Any) -> Any:
     return steps.map_specs(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), batch)
 
 
 @contextmanager
 def _without_small_updates(model: Any) -> Iterator[None]:
-    """The optimizer's arithmetic on biases and norms is most of a graph, and none of its memory."""
+    """In a deep model, updating biases and norms is most of a graph, and none of its memory."""
     optimizer = private.updating_optimizer(model)
-    if optimizer is None:
+    if optimizer is None or len(model.trainable_variables) <= _MANY_WEIGHTS:
         yield
         return
     update = optimizer.update_step
@@ -122,15 +134,15 @@ def _without_small_updates(model: Any) -> Iterator[None]:
         yield
 
 
-def _interpret(model: Any, function: Any, batching: Batching, target: Target) -> Traced:
+def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target: Target) -> Traced:
     graph = function.graph
     keys = private.variable_keys(model)
     variables = {id(variable.handle): variable for variable in graph.variables}
-    arguments = {out.op.name: (tuple(out.shape.as_list() if out.shape.rank else ()), out.dtype, None) for out in graph.inputs}
-    for outside, inside in graph.captures:
+    arguments = [(tuple(out.shape) if out.shape.rank else (), out.dtype, None) for out in graph.inputs]
+    for place, outside in enumerate(function.captured_inputs, len(arguments) - len(function.captured_inputs)):
         if (variable := variables.get(id(outside))) is not None:
             key = keys.get(id(outside), ("elsewhere", id(outside)))
-            arguments[inside.op.name] = (tuple(variable.shape), variable.dtype, key)
+            arguments[place] = (tuple(variable.shape), variable.dtype, key)
     optimizer = getattr(model, "optimizer", None)
     interpreter = Interpreter(
         arguments,
@@ -140,7 +152,7 @@ def _interpret(model: Any, function: Any, batching: Batching, target: Target) ->
         batching,
         target.device == "gpu",
     )
-    Unroller(tf_private.optimized_graph(function), interpreter).run()
+    Unroller(tf_private.optimized_graph(function, _hollow(batch)), interpreter).run()
     flow = Dataflow(
         interpreter.operations,
         interpreter.value_count,
@@ -157,9 +169,7 @@ def _interpret(model: Any, function: Any, batching: Batching, target: Target) ->
 def _compile(step: Callable[[Any], Any], batch: Any, target: Target, size: int) -> xla.Footprint:
     batch = steps.resized(batch, size)
     function = tf.function(lambda data: step(data), autograph=False, jit_compile=True)
-    # It wants real arguments, but never reads them.
-    hollow = steps.map_specs(lambda spec: wrap(private.hollow_array(spec.shape, spec.dtype)), batch)
-    compiler_ir = function.experimental_get_compiler_ir(hollow)
+    compiler_ir = function.experimental_get_compiler_ir(_hollow(batch))
     inputs = sum(spec.size for spec in steps.specs(batch))
     if target.device == "gpu":
         return xla.compile_stablehlo(compiler_ir(stage="stablehlo"), target, inputs)

@@ -113,7 +113,7 @@ class _StandIns:
         if verb != "predict":
             private.require_compiled(model, name)
         private.build_for(model, feed.batch, verb)
-        held += calls.data_on_device(feed, session.target)
+        held += calls.data_on_device(feed)
         variables = tuple((id(v), v.trainable) for v in private.all_variables(model))
         if session.is_new((verb, variables, tuple(steps.specs(feed.batch)), feed.whole_arrays)):
             call = Call(name, session.place(), steps.batch_size(feed.batch))

@@ -15,12 +15,13 @@ from snugfit.plan.tf_graph.values import Inference, Result, Shape, Value, is_kno
 from snugfit.records.heap import Kind, Owner
 
 _PASSES_ON = kernels.VIEWS - {"Reshape", "Squeeze", "ExpandDims", "Bitcast"}
-_PASSES_ON |= {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "IdentityN"}
+_PASSES_ON |= {"_Retval", "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "IdentityN"}
+_PASSES_ON |= {"Assign", "AssignAdd", "DestroyTemporaryVariable"}  # A sum made in one buffer.
 
 
 @dataclass
 class Interpreter:
-    arguments: dict[str, tuple[Shape, Any, Hashable]]  # By placeholder. A variable has a key.
+    arguments: list[tuple[Shape, Any, Hashable]]  # A variable has a key.
     traced_shapes: dict[str, Any]  # By node, before optimising. They know what a script asserts.
     layers: set[str]
     optimizer: str | None
@@ -35,12 +36,12 @@ class Interpreter:
         self._inference = Inference()
         self._facts: dict[int, tuple[Hashable, str, Kind]] = {}  # By node.
         self._constants: dict[int, Value] = {}
-        self._weight_shapes = {shape for shape, _, key in self.arguments.values() if key is not None}
+        self._weight_shapes = {shape for shape, _, key in self.arguments if key is not None}
         self._copied_on_read: set[Hashable] = set()
 
     def fire(self, number: int, node: Any, inputs: list[Value], after: list[int]) -> tuple[int, list[Value]]:
         op = node.op
-        operation = Operation([v.number for v in inputs], after, is_cheap=op in kernels.CHEAP)
+        operation = Operation([v.number for v in inputs], after, fed_by=len(inputs), rank=number, is_cheap=op in kernels.CHEAP)
         self.operations.append(operation)
         if number not in self._facts:
             self._facts[number] = self._facts_of(node)
@@ -50,7 +51,7 @@ class Interpreter:
             outputs = [firing.view(value) for value in (inputs if op == "IdentityN" else inputs[:1])]
             if op == "Merge":
                 outputs.append(self.value((), tf.int32))
-        elif op in ("Const", "Placeholder"):
+        elif op in ("Const", "_Arg"):
             outputs = [self._constants.get(number) or self._leaf(number, node, firing)]
         elif op in lists.RULES:
             outputs = lists.RULES[op](firing, node, inputs)
@@ -62,9 +63,9 @@ class Interpreter:
             outputs = self._compute(firing, node, attributes, inputs)
         return len(self.operations) - 1, outputs
 
-    def wait(self, firing: int, earlier: int) -> None:
-        if earlier < firing:
-            self.operations[firing].after.append(earlier)
+    def barrier(self, after: list[int]) -> int:
+        self.operations.append(Operation(after=after, is_cheap=True))
+        return len(self.operations) - 1
 
     def keep(self, firing: int, values: list[Value]) -> None:
         """Holds values, and what their lists hold, until a loop has ended."""
@@ -99,8 +100,8 @@ class Interpreter:
         return tuple(node.attr[name].SerializeToString() for name in public), layer, kind
 
     def _leaf(self, number: int, node: Any, firing: "Firing") -> Value:
-        if node.op == "Placeholder":
-            shape, dtype, key = self.arguments[node.name]
+        if node.op == "_Arg":
+            shape, dtype, key = self.arguments[node.attr["index"].i]
             value = self.value(shape, dtype, "" if key is not None else "input")
             value.variable = key
         else:

@@ -26,7 +26,7 @@ VIEWS_WHEN_WHOLE = _names(
 )
 CHEAP = VIEWS | _names(
     "Const NoOp IdentityN Shape ShapeN Size Rank Switch Merge Enter Exit NextIteration LoopCond "
-    "Placeholder VarHandleOp"
+    "_Arg _Retval VarHandleOp"
 ) - {"CheckNumerics"}
 # They write over any input of the output's size and type that nothing else holds.
 IN_PLACE = _names(
@@ -38,7 +38,7 @@ IN_PLACE = _names(
     "SoftsignGrad BiasAdd Softmax LogSoftmax Select SelectV2 ZerosLike OnesLike Snapshot "
     "ClipByValue FusedBatchNormV3 MaxPoolGrad SoftmaxCrossEntropyWithLogits "
     "SparseSoftmaxCrossEntropyWithLogits TensorScatterAdd TensorScatterUpdate "
-    "TensorStridedSliceUpdate"
+    "TensorStridedSliceUpdate _UnaryOpsComposition _FusedBatchNormEx"
 )
 UPDATES = re.compile(r"Assign(Add|Sub)VariableOp|Resource(Scatter|Apply|SparseApply|Strided)\w+")
 # Their insides are not followed.

@@ -1,13 +1,12 @@
 """Every use of TensorFlow's private API. Tested with 2.22."""
 
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
-from tensorflow.core.protobuf import meta_graph_pb2
-from tensorflow.python.eager import context, execute, record
-from tensorflow.python.grappler import tf_optimizer
+from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.ops import control_flow_util
 
 no_gradients = record.stop_recording
@@ -19,22 +18,24 @@ def is_compiling() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
-def optimized_graph(function: Any) -> Any:
-    """A concrete function's graph as it will run: inlined, simplified, and with loops lowered."""
-    graph = function.graph
-    item = meta_graph_pb2.MetaGraphDef(graph_def=graph.as_graph_def(add_shapes=True))
-    fetches = [fetch.name for fetch in (*graph.outputs, *graph.control_outputs)]
-    item.collection_def["train_op"].node_list.value.extend(fetches)
-    config = tf.compat.v1.ConfigProto()
-    rewriting = config.graph_options.rewrite_options
-    rewriting.memory_optimization = rewriting.NO_MEM_OPT  # It would add reference variables.
-    rewriting.min_graph_nodes = -1
-    return tf_optimizer.OptimizeGraph(config, item)
+def optimized_graph(function: Any, batch: Any) -> Any:
+    """A concrete function's graph as it will run: inlined, simplified, and with loops lowered.
+
+    The order of its nodes decides the peak, and only the runtime itself arrives at that order. So
+    the function is called, but already cancelled, which prepares it and runs none of it.
+    """
+    manager = cancellation.CancellationManager()
+    manager.start_cancel()
+    with context.collect_graphs(optimized=True) as graphs:
+        with suppress(tf.errors.CancelledError):
+            manager.get_cancelable_function(function)(batch)
+        tf.function(lambda: tf.constant(0) + 0, autograph=False)()  # Graphs come with a success.
+    return graphs[0]
 
 
 def add_node(graph: Any, node: Any, inputs: list[Any]) -> Any:
     attributes = {name: value for name, value in node.attr.items() if not name.startswith("_")}
-    return graph._create_op_internal(node.op, inputs, attrs=attributes)
+    return graph._create_op_internal(node.op, inputs, name="node", attrs=attributes)
 
 
 def run_now(operation: Any, inputs: list[Any]) -> list[Any]:

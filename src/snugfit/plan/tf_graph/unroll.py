@@ -35,7 +35,8 @@ class _Pass:
     number: int = 0
     arrived: dict[int, list[tuple[int, int, Value | None]]] = field(default_factory=dict)
     inner: dict[bytes, _Loop] = field(default_factory=dict)
-    last_firing: int = 0
+    firings: list[int] = field(default_factory=list)
+    handovers: list[int] = field(default_factory=list)  # The firings that start the next pass.
 
 
 class Unroller:
@@ -67,13 +68,27 @@ class Unroller:
                     f"One step runs more than {MOST_OPERATIONS:,} operations, which is past the "
                     "limit. Plan it with shorter sequences, and scale the answer."
                 )
+        self._limit_overlap(root)
+
+    def _limit_overlap(self, outside: _Pass) -> None:
+        """A pass starts only once the one `width` before it has wholly ended."""
+        for loop in outside.inner.values():
+            ended: list[int] = []
+            for number, one in enumerate(loop.passes):
+                self._limit_overlap(one)
+                # With no overlap at all, a pass can't wait for its own handovers.
+                own = set(one.handovers) if loop.width == 1 else ()
+                firings = [firing for firing in one.firings if firing not in own]
+                ended.append(self.interpreter.barrier([*firings, *ended[-1:]]))
+                for handover in one.handovers if number + 1 >= loop.width else ():
+                    self.interpreter.operations[handover].after.append(ended[number + 1 - loop.width])
 
     def _fire(self, number: int, at: _Pass, arrived: list[tuple[int, int, Value | None]]) -> None:
         node, kind = self.nodes[number], self.kinds[number]
         arrived.sort(key=lambda item: item[0])
         inputs = [value for _, _, value in arrived if value is not None]
         firing, outputs = self.interpreter.fire(number, node, inputs, [a[1] for a in arrived])
-        at.last_firing = firing
+        at.firings.append(firing)
         if kind == "Switch":
             taken = self._decide(node, inputs[1], at)
             self._send(number, firing, {int(taken): outputs[0]}, at)
@@ -81,9 +96,7 @@ class Unroller:
             self._enter(number, firing, outputs[0], at)
         elif kind == "NextIteration" and at.loop:
             following = self._pass(at.loop, at.number + 1)
-            if at.number + 1 >= at.loop.width:
-                oldest = at.loop.passes[at.number + 1 - at.loop.width]
-                self.interpreter.wait(firing, oldest.last_firing)
+            at.handovers.append(firing)
             self._send(number, firing, {0: outputs[0]}, following)
         elif kind == "Exit" and at.loop:
             self.interpreter.keep(firing, [inputs[0], *(kept[2] for kept in at.loop.invariants)])

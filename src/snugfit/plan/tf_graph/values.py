@@ -78,7 +78,7 @@ class Inference:
             values = private.run_now(operation, [tf.constant(v.known, v.dtype) for v in inputs])
             shapes = [value.shape for value in values]
         return [
-            (shape, out.dtype, value if is_knowable(shape, out.dtype) else None)
+            (shape, out.dtype.base_dtype, value if is_knowable(shape, out.dtype) else None)
             for shape, out, value in zip(shapes, outputs, values, strict=True)
         ]
 

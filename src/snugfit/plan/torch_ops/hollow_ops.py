@@ -9,6 +9,7 @@ from snugfit.plan.hollow import untouched_memory
 from snugfit.plan.torch_ops import private
 
 LARGEST_REAL = 1 << 15  # Elements. Smaller tensors are really computed, so labels and masks hold.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 
 
 class _Fresh(NamedTuple):
@@ -44,6 +45,13 @@ class Shapes:
         if question not in self._answers:
             self._answers[question] = _ask(operation, leaves, nest)
         return self._answers[question]
+
+
+def is_free(operation: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it makes no storage. A few views don't declare themselves."""
+    is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
+    on_meta = getattr(kwargs.get("device"), "type", None) == "meta"
+    return is_view or on_meta or operation.overloadpacket.__name__ in _UNDECLARED_VIEWS
 
 
 def is_large(outline: tuple[list[Any], Any]) -> bool:

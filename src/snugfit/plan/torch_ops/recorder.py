@@ -50,7 +50,7 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+        if hollow_ops.is_free(operation, kwargs):
             return operation(*args, **kwargs)
         leaves, nest = private.tree_flatten((args, kwargs))
         tensors = list(filter(kernels.is_tensor, leaves))

@@ -147,7 +147,7 @@ class _Loop:
         recorder.steps += 1
         if recorder.steps == 2 and self.step:
             self.step.optimizer = optimizer
-            with recorder.paused():
+            with recorder.paused(), private.without_modes():
                 self.alternatives = list(what_ifs.alternatives(self.step, self.session.target))
             self.step = None
         if (phase := (id(optimizer), len(optimizer.state))) not in self._phases:
