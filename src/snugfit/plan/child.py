@@ -30,7 +30,6 @@ class Child:
         self.session = Session(target, Guard(scratch, self.end))
 
     def run(self) -> NoReturn:
-        gc.set_threshold(50_000, 10, 10)  # Tracing makes millions of objects, and few cycles.
         self.session.guard.install()
         native_writers.cover(self.session.guard)
         when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
@@ -45,6 +44,7 @@ class Child:
         self.end(None, None)
 
     def end(self, stopped: str | None, error: BaseException | None) -> NoReturn:
+        gc.disable()  # The process ends here, and collecting would only slow it.
         answer: Plan | str
         try:
             answer = self._answer(stopped, error)
@@ -73,6 +73,7 @@ class Child:
     def _hook(self, package: str, framework: str, tested: str) -> None:
         try:
             import_module(f"snugfit.plan.{package}.script_hooks").install(self.session)
+            gc.freeze()  # The framework's own objects never go, so collections can skip them.
         except (ImportError, AttributeError) as error:
             version = getattr(sys.modules[framework], "__version__", "this version")
             self.end(None, SnugfitError(f"{framework} {version} can't be planned ({error}). {tested} is known to work."))

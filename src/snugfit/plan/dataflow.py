@@ -8,11 +8,12 @@ import heapq
 import random
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from snugfit.plan.ledger import Ledger, Tensor
+from snugfit.records.heap import Kind
 
 NO_BLOCK = -1
 _EDGES_KEPT_IN_ORDER = 8
@@ -50,6 +51,15 @@ class Dataflow:
     def play(self, ledger: Ledger) -> None:
         for repeat in range(self.repeats):
             _Run(self, ledger, repeat).finish()
+
+    def with_plain_updates(self) -> "Dataflow":
+        """The same step under SGD, which scales each gradient in place and needs nothing else."""
+
+        def plain(operation: Operation) -> Operation:
+            kept = [o for o in operation.outputs if not o.tensor or o.tensor.owner.kind is not Kind.OPTIMIZER]
+            return operation if len(kept) == len(operation.outputs) else replace(operation, outputs=kept)
+
+        return replace(self, operations=list(map(plain, self.operations)))
 
     @cached_property
     def uses(self) -> list[int]:

@@ -1,5 +1,6 @@
 """One run of a script under the planner: what the frameworks' hooks share."""
 
+import gc
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -50,10 +51,12 @@ class Session:
     def planning(self) -> Iterator[None]:
         """Our own work, whose variables are not the script's, and whose errors are not its to catch."""
         self.is_planning = True
+        gc.disable()  # Tracing makes millions of objects, and few cycles.
         try:
             yield
         except Exception as error:
             self.guard.end(None, error)
+        gc.enable()
         self.is_planning = False
 
     def stop(self, why: str) -> NoReturn:

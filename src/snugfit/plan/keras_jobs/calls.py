@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -10,7 +10,8 @@ import keras
 
 from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.keras_jobs.steps import Spec, Traced, Verb
-from snugfit.plan.keras_jobs.variants import variants
+from snugfit.plan.keras_jobs.variants import Variant, variants
+from snugfit.plan.dataflow import Dataflow
 from snugfit.plan.ledger import Calling, Hold, Release, Stage, Tensor, scaling
 from snugfit.plan.planner import Alternative, Capture
 from snugfit.plan.target import Target
@@ -64,11 +65,16 @@ def capture(model: Any, verb: Verb, feed: Feed, call: Call, target: Target, held
         stages: list[Stage] = [*around, traced.stage, *(Release(hold.key) for hold in around)]
         return Calling(call, tuple(stages))
 
+    def after(variant: Variant) -> Traced:
+        if variant.without and isinstance(traced.stage, Dataflow):  # It needs no second trace.
+            return replace(traced, stage=traced.stage.with_plain_updates())
+        with variant.apply():
+            return tracer.trace(model, verb, batch, target, any_batch=False)
+
     def alternatives() -> Iterator[Alternative]:
         for variant in variants(model, verb == "train"):
             try:
-                with variant.apply():
-                    changed = tracer.trace(model, verb, batch, target, any_batch=False)
+                changed = after(variant)
             except Exception:
                 continue  # The model does not allow it, so it is not offered.
             yield Alternative(variant.change, variant.changes_results, calling(changed), variant.without)

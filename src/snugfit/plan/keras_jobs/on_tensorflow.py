@@ -1,5 +1,6 @@
 """A Keras step on TensorFlow: as a graph, or compiled by XLA."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,11 +19,10 @@ from snugfit.plan.target import Target
 from snugfit.plan.tf_graph import private as tf_private
 from snugfit.plan.tf_graph.interpret import Interpreter
 from snugfit.plan.tf_graph.unroll import Unroller
-from snugfit.records.sizes import KIB
 
 FRAMEWORK = "tensorflow"
 COPIES_TO_INITIALIZE = 3  # Random numbers, then scaled, then shifted.
-_SMALL_WEIGHT = 64 * KIB
+_UPDATES_FOLLOWED = 10
 _MANY_WEIGHTS = 100
 
 
@@ -116,17 +116,23 @@ def _tensor_specs(batch: Any) -> Any:
     return steps.map_specs(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), batch)
 
 
+def _is_deep(model: Any) -> bool:
+    """Then no one tensor's place in the order matters much, and tracing is slow."""
+    return len(model.trainable_variables) > _MANY_WEIGHTS
+
+
 @contextmanager
 def _without_small_updates(model: Any) -> Iterator[None]:
-    """In a deep model, updating biases and norms is most of a graph, and none of its memory."""
+    """In a deep model, the smaller weights' updates are most of the graph and little memory."""
     optimizer = private.updating_optimizer(model)
-    if optimizer is None or len(model.trainable_variables) <= _MANY_WEIGHTS:
+    if optimizer is None or not _is_deep(model):
         yield
         return
     update = optimizer.update_step
+    sizes = sorted(math.prod(weight.shape) for weight in model.trainable_variables)
 
     def update_large(gradient: Any, variable: Any, learning_rate: Any) -> Any:
-        if variable.shape.num_elements() * variable.dtype.size > _SMALL_WEIGHT:
+        if variable.shape.num_elements() > sizes[-_UPDATES_FOLLOWED] or variable.shape.num_elements() == sizes[-1]:
             return update(gradient, variable, learning_rate)
         return optimizer.assign_sub(variable, gradient)
 
@@ -152,7 +158,7 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         batching,
         target.device == "gpu",
     )
-    Unroller(tf_private.optimized_graph(function, _hollow(batch)), interpreter).run()
+    Unroller(tf_private.optimized_graph(function, _hollow(batch), _is_deep(model)), interpreter).run()
     flow = Dataflow(
         interpreter.operations,
         interpreter.value_count,

@@ -20,6 +20,7 @@ _MOST_EPOCHS_REPORTED = 10_000
 
 def install(session: Session) -> None:
     hollow_out(session)
+    keras.config.disable_traceback_filtering()  # It is slow, and the planner shortens them itself.
     stand_ins = _StandIns(session)
     for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
         setattr(keras.Model, name, _replacing(getattr(keras.Model, name), getattr(stand_ins, name)))

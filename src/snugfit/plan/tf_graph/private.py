@@ -1,6 +1,7 @@
 """Every use of TensorFlow's private API. Tested with 2.22."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +19,7 @@ def is_compiling() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
-def optimized_graph(function: Any, batch: Any) -> Any:
+def optimized_graph(function: Any, batch: Any, quickly: bool) -> Any:
     """A concrete function's graph as it will run: inlined, simplified, and with loops lowered.
 
     The order of its nodes decides the peak, and only the runtime itself arrives at that order. So
@@ -26,11 +27,26 @@ def optimized_graph(function: Any, batch: Any) -> Any:
     """
     manager = cancellation.CancellationManager()
     manager.start_cancel()
-    with context.collect_graphs(optimized=True) as graphs:
+    with _one_pass() if quickly else nullcontext(), context.collect_graphs(optimized=True) as graphs:
         with suppress(tf.errors.CancelledError):
             manager.get_cancelable_function(function)(batch)
         tf.function(lambda: tf.constant(0) + 0, autograph=False)()  # Graphs come with a success.
     return graphs[0]
+
+
+@contextmanager
+def _one_pass() -> Iterator[None]:
+    """Grappler goes round once, and leaves out its slowest step, which reorders sums."""
+    eager = context.context()
+    before, config = eager.function_call_options, eager.config
+    rewriting = config.graph_options.rewrite_options
+    rewriting.memory_optimization = rewriting.NO_MEM_OPT
+    rewriting.meta_optimizer_iterations = rewriting.ONE
+    eager.function_call_options = context.FunctionCallOptions(config_proto=config)
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
 
 
 def add_node(graph: Any, node: Any, inputs: list[Any]) -> Any:
