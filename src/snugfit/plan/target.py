@@ -19,6 +19,7 @@ class Target:
     card: Card | None = None
     memory: int | None = None  # The pool's limit, where it was given outright.
     free_bytes: int | None = None  # Of a local card.
+    in_one_piece: bool = False  # Whether a pool that would grow is taken whole instead.
 
     def limit(self, framework: str) -> int | None:
         if self.memory is not None or self.card is None:
@@ -30,7 +31,7 @@ class Target:
             return Allocator("pytorch")
         if self.device == "cpu":
             # Of the three, only TensorFlow has a pool there. It grows, and never collects.
-            return Allocator(growth=framework == "tensorflow", name="bfc_cpu_allocator_for_gpu")
+            return Allocator(growth=framework == "tensorflow" and not self.in_one_piece, name="bfc_cpu_allocator_for_gpu")
         return Allocator(growth=growth, collect_garbage=framework == "tensorflow")
 
 def choose_target(gpu: str | None, memory: int | str | None, device: Device | None) -> Target:

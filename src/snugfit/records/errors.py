@@ -9,3 +9,7 @@ class SnugfitError(Exception):
 
 class InputError(SnugfitError, ValueError):
     """A file, size or name that can't be used."""
+
+
+class DoesNotFit(SnugfitError):
+    exit_code = 1

@@ -33,10 +33,10 @@ def plan_live_model(model: Any, x: Any, y: Any, batch_size: int | None, target: 
     return planner.plan()
 
 
-def held_variables(model: Any) -> list[Hold]:
+def held_variables(model: Any, copies: int | None = None) -> list[Hold]:
     """In the order in which they were made, since that decides where they lie."""
     optimizer = getattr(model, "optimizer", None)
-    copies = steps.tracer().COPIES_TO_INITIALIZE
+    copies = copies or steps.tracer().COPIES_TO_INITIALIZE
     holds = [
         Hold(id(v), steps.variable_tensor(v, Kind.WEIGHTS), copies if v.ndim > 1 else 1)
         for v in model.variables

@@ -5,7 +5,7 @@ draws the same dropout masks, and its moving statistics are updated once, from w
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -20,32 +20,41 @@ _UNKNOWN_SIDE = 64
 
 
 @contextmanager
-def recomputing(model: Any, pieces: int) -> Iterator[None]:
-    """A graph of layers is cut into about `pieces`. Any other model's blocks each are one."""
+def recomputing(model: Any, pieces: int, kept: Sequence[Any] = ()) -> Iterator[None]:
+    """A graph of layers is cut into about `pieces`. Any other model's blocks each are one.
+
+    The layers in `kept` run only once.
+    """
     with ExitStack() as stack:
-        for layer, attribute, method in _replacements(model, pieces):
+        for layer, attribute, method in _replacements(model, pieces, kept):
             stack.enter_context(patch.dict(vars(layer), {attribute: method}))
         yield
 
 
-def _replacements(model: Any, pieces: int) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def _replacements(model: Any, pieces: int, kept: Sequence[Any]) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     if graph := private.graph_of(model):
         nodes = private.nodes_in_order(graph)
-        yield graph, private.GRAPH_RUNNER, partial(_run_graph, graph, _cut(graph, nodes, pieces))
+        yield graph, private.GRAPH_RUNNER, partial(_run_graph, graph, _cut(graph, nodes, pieces, kept))
         children = [node.operation for node in nodes if _is_large_model(node, nodes)]
     else:
         blocks = [layer for layer in private.children_of(model) if private.children_of(layer)]
         total = sum(len(steps.layers_of(layer)) for layer in blocks)
         children = [layer for layer in blocks if len(steps.layers_of(layer)) > max(12, total // 2)]
         for layer in blocks:
-            if layer not in children:
+            if layer not in children and not _holds(layer, kept):
                 yield layer, "call", partial(_run_block, layer, layer.call)
     for child in dict.fromkeys(children):
-        yield from _replacements(child, pieces)
+        yield from _replacements(child, pieces, kept)
 
 
 def _is_large_model(node: Any, nodes: list[Any]) -> bool:
-    return isinstance(node.operation, keras.Model) and _weight(node) > sum(map(_weight, nodes)) / 3
+    is_model = isinstance(node.operation, keras.Model)
+    return is_model and _weight(node) > sum(map(_weight, nodes)) / 3
+
+
+def _holds(operation: Any, layers: Sequence[Any]) -> bool:
+    inside = steps.layers_of(operation) if layers and isinstance(operation, keras.Layer) else []
+    return any(layer is other for layer in layers for other in inside)
 
 
 def _size(tensor: Any) -> int:
@@ -61,7 +70,7 @@ def _weight(node: Any) -> int:
     return own + 4 * sum(map(_size, node.input_tensors)) * len(inner)
 
 
-def _cut(graph: Any, nodes: list[Any], pieces: int) -> list[tuple[list[Any], bool]]:
+def _cut(graph: Any, nodes: list[Any], pieces: int, kept: Sequence[Any]) -> list[tuple[list[Any], bool]]:
     """Stretches of even weight, parted where little crosses, and whether each is recomputed."""
     reached = list(accumulate(map(_weight, nodes)))
     last_use = {id(t): place for place, node in enumerate(nodes) for t in node.input_tensors}
@@ -77,6 +86,7 @@ def _cut(graph: Any, nodes: list[Any], pieces: int) -> list[tuple[list[Any], boo
         cost = [crossing[at] + abs(reached[at] - piece * share) / 2 for at in range(len(nodes))]
         cuts.add(1 + cost.index(min(cost)))
     large = {place for place, node in enumerate(nodes) if _is_large_model(node, nodes)}
+    large |= {place for place, node in enumerate(nodes) if _holds(node.operation, kept)}
     cuts |= large | {place + 1 for place in large}
     return [
         (nodes[start:stop], start not in large and stop < len(nodes))
@@ -92,7 +102,7 @@ def _run_graph(graph: Any, stretches: list[tuple[list[Any], bool]], inputs: Any)
         given = {id(t): tensors[id(t)] for node in nodes for t in node.input_tensors if id(t) in tensors}
         run = partial(_run_nodes, nodes, needed)
         layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
-        tensors |= _checkpointed(run, layers, given) if is_recomputed and layers else run(given)
+        tensors |= checkpointed(run, layers, given) if is_recomputed and layers else run(given)
         tensors = {key: tensor for key, tensor in tensors.items() if key in needed}
     return private.pack_outputs(graph, [tensors[id(output)] for output in graph.outputs])
 
@@ -107,15 +117,15 @@ def _run_nodes(nodes: list[Any], needed: set[int], given: dict[int, Any]) -> dic
 
 
 def _run_block(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _checkpointed(lambda given: call(*given[0], **given[1]), [layer], (args, kwargs))
+    return checkpointed(lambda given: call(*given[0], **given[1]), [layer], (args, kwargs))
 
 
-def _checkpointed(run: Callable[[Any], Any], layers: list[Any], given: Any) -> Any:
+def checkpointed(run: Callable[[Any], Any], layers: list[Any], given: Any) -> Any:
     """`run(given)`. Both it and its result are nests, in which tensors may carry masks."""
     variables = list({id(v): v for layer in layers for v in layer.variables}.values())
     variables += private.shared_seed()
     changing = [variable for variable in variables if not variable.trainable]
-    given_tensors, rebuild_given = _tensors_of(given)
+    given_tensors, rebuild_given = tensors_of(given)
     surroundings = private.surroundings()
     rebuild_result: list[Callable[[list[Any]], Any]] = []
 
@@ -126,7 +136,7 @@ def _checkpointed(run: Callable[[Any], Any], layers: list[Any], given: Any) -> A
             outputs = run(rebuild_given(list(tensors)))
         after = [scope.get_current_value(variable) for variable in changing]
         updates = {n: new for n, (old, new) in enumerate(zip(before, after, strict=True)) if new is not old}
-        result, rebuild = _tensors_of((outputs, updates, scope.losses))
+        result, rebuild = tensors_of((outputs, updates, scope.losses))
         rebuild_result.append(rebuild)
         return result
 
@@ -139,7 +149,7 @@ def _checkpointed(run: Callable[[Any], Any], layers: list[Any], given: Any) -> A
     return outputs
 
 
-def _tensors_of(nest: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def tensors_of(nest: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The tensors and masks in a nest, and a function that builds it again around others."""
     leaves = keras.tree.flatten(nest)
     places = [place for place, leaf in enumerate(leaves) if keras.ops.is_tensor(leaf)]

@@ -121,6 +121,9 @@ class Interpreter:
                 return [firing.new(handle.shape, handle.dtype)]
             operation.reads = handle.variable
             return [firing.view(handle, handle.shape)]
+        if node.op == "DisableCopyOnRead":
+            self._copied_on_read.discard(handle.variable)
+            return []
         if node.op == "AssignVariableOp":
             if handle.variable not in self._copied_on_read:
                 operation.assigns = handle.variable

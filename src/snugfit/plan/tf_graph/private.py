@@ -8,10 +8,18 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.eager import cancellation, context, execute, record
+from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import control_flow_util
 
+update_slice = gen_xla_ops.xla_dynamic_update_slice
 no_gradients = record.stop_recording
 optimization_barrier = gen_xla_ops.xla_optimization_barrier
+
+
+def output_specs(function: Any) -> Any:
+    """What it would return, from a trace that is thrown away and so changes nothing."""
+    with record.stop_recording():
+        return func_graph.func_graph_from_py_func("outputs", function, (), {}).structured_outputs
 
 
 def is_compiling() -> bool:

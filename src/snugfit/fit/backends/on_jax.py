@@ -1,0 +1,126 @@
+"""The Backend for JAX, where a variable's changes are kept in a scope and passed along."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import keras
+
+from snugfit.fit.backends import Tap
+from snugfit.plan.keras_jobs import private
+
+OUT_OF_MEMORY = jax.errors.JaxRuntimeError
+
+
+def _values(variables: Sequence[Any]) -> list[Any]:
+    return list(map(private.raw_value, variables))
+
+
+def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _changing(model: Any) -> list[Any]:
+    return [*model.non_trainable_variables, *model.metrics_variables]
+
+
+def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    changing, nudges = _changing(model), []
+
+    def pure(values: list[Any], tap: Tap) -> Any:
+        with private.inner_scope(weights, values):
+            loss, more = objective(tap)
+            return loss, (more, _values(changing))
+
+    def measure(tensor: Any) -> Any:
+        nudges.append(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype))
+        return tensor
+
+    def nudged(values: list[Any], zeros: list[Any]) -> Any:
+        """A tensor's gradient is that of a zero added to it."""
+        remaining = iter(zeros)
+        return pure(values, lambda tensor: tensor + next(remaining))
+
+    jax.eval_shape(lambda: pure(_values(weights), measure))
+    zeros = [jax.numpy.zeros(nudge.shape, nudge.dtype) for nudge in nudges]
+    found, (more, changed) = jax.grad(nudged, (0, 1), has_aux=True)(_values(weights), zeros)
+    _assign(changing, changed)
+    return more, *found
+
+
+def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+    changing = _changing(model)
+
+    def turn(carried: Any, item: Any) -> Any:
+        with private.inner_scope(changing, carried[1]):
+            carry, outputs = body(carried[0], item)
+            return (carry, _values(changing)), outputs
+
+    (carry, changed), outputs = jax.lax.scan(turn, (carry, _values(changing)), items)
+    _assign(changing, changed)
+    return carry, outputs
+
+
+def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+    def turn(number: Any, wholes: list[Any]) -> list[Any]:
+        start = starts.start + number * starts.step
+        with private.inner_scope([], []):
+            blocks = change(start, [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes])
+        pairs = zip(wholes, blocks, strict=True)
+        return [jax.lax.dynamic_update_slice_in_dim(one, block, start, 0) for one, block in pairs]
+
+    _assign(variables, jax.lax.fori_loop(0, len(starts), turn, _values(variables)))
+
+
+def only_after(tensors: Sequence[Any]) -> Any:
+    return nullcontext()
+
+
+def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
+    with patch("warnings.warn"):  # Of the gradients that are None.
+        updated, slots = optimizer.stateless_apply(_values(optimizer.variables), gradients, _values(weights))
+    _assign([*weights, *optimizer.variables], [*updated, *slots])
+
+
+def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:
+    def train_step(state: Any, data: Any) -> Any:
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups += [model.optimizer.variables, model.metrics_variables]
+        with private.inner_scope([v for group in groups for v in group], [v for group in state for v in group]):
+            return step(data), tuple(map(_values, groups))
+
+    return train_step
+
+
+def step_function(model: Any, verb: str) -> Callable[..., Any]:
+    with patch.dict(vars(model), steps_per_execution=1):
+        function = private.stock_function(model, verb)
+    return lambda state, batch: function(state, iter([batch]))
+
+
+def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def function(state: Any, batches: Any) -> Any:
+        results = []
+        for batch in islice(batches, model.steps_per_execution):
+            result, state = run(state, batch)
+            results.append(result)
+        if not results:
+            raise StopIteration
+        if verb == "predict" and len(results) > 1:
+            return jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *results), state
+        return results[-1], state
+
+    return function
+
+
+def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
+    """A step changes nothing, unless it has already taken over the state's buffers."""
+    return lambda state, _: lambda: not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+def bytes_in_use(device: str) -> int | None:
+    return (jax.devices()[0].memory_stats() or {}).get("bytes_in_use")

@@ -1,0 +1,144 @@
+"""The Backend for TensorFlow."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from snugfit.fit.backends import Tap
+from snugfit.plan.keras_jobs import private
+from snugfit.plan.tf_graph import private as tf_private
+
+OUT_OF_MEMORY = tf.errors.ResourceExhaustedError
+_SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
+_SAMPLED = 2048
+
+
+def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    tapped = []
+
+    def tap(tensor: Any) -> Any:
+        tape.watch(tensor)
+        tapped.append(tensor)
+        return tensor
+
+    with tf.GradientTape() as tape:
+        loss, more = objective(tap)
+    return more, *tape.gradient(loss, [list(weights), tapped])
+
+
+def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+    count = tf.nest.flatten(items)[0].shape[0]
+
+    def turn(number: Any, carry: Any, lists: Any) -> Any:
+        carry, outputs = body(carry, tf.nest.map_structure(lambda item: item[number], items))
+        flat = tf.nest.flatten(outputs)
+        return number + 1, carry, [one.write(number, out) for one, out in zip(lists, flat, strict=True)]
+
+    # The lists' types must be known beforehand, which takes a trace of their own.
+    first = tf.nest.map_structure(lambda item: item[0], items)
+    outputs = tf_private.output_specs(lambda: body(carry, first)[1])
+    lists = [tf.TensorArray(out.dtype, count, element_shape=out.shape) for out in tf.nest.flatten(outputs)]
+    _, carry, lists = tf.while_loop(
+        lambda number, *_: number < count, turn, (0, carry, lists), parallel_iterations=1, maximum_iterations=count
+    )
+    stacked = [tf.ensure_shape(one.stack(), [count, *one.element_shape]) for one in lists]
+    return carry, tf.nest.pack_sequence_as(outputs, stacked)
+
+
+def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+    stores = [private.backend_variable(variable) for variable in variables]
+
+    def turn(start: Any) -> tuple[Any]:
+        if tf_private.is_compiling():
+            blocks = [tf.slice(store, [start, 0], [rows, store.shape[1]]) for store in stores]
+            for store, block in zip(stores, change(start, blocks), strict=True):
+                store.assign(tf_private.update_slice(store, block, [start, 0]))
+        else:
+            places = start + tf.range(rows)
+            blocks = [store.sparse_read(places) for store in stores]
+            for store, block in zip(stores, change(start, blocks), strict=True):
+                tf.raw_ops.ResourceScatterUpdate(resource=store.handle, indices=places, updates=block)
+        return (start + starts.step,)
+
+    tf.while_loop(lambda start: start < starts.stop, turn, (starts.start,), parallel_iterations=1, maximum_iterations=len(starts))
+    if not tf_private.is_compiling():
+        for store in stores:  # After a scatter, every read would otherwise copy the whole variable.
+            tf.raw_ops.DisableCopyOnRead(resource=store.handle)
+
+
+def only_after(tensors: Sequence[Any]) -> Any:
+    return tf.control_dependencies(tf.nest.flatten(list(tensors), expand_composites=True))
+
+
+def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
+    optimizer.apply_gradients([pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None])
+
+
+def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:
+    return step
+
+
+def step_function(model: Any, verb: str) -> Callable[..., Any]:
+    function = private.stock_function(model, verb)
+    return lambda batch: function([batch])
+
+
+def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def function(batches: Any) -> Any:
+        results = [run(batch) for batch in islice(batches, model.steps_per_execution)]
+        if not results:
+            raise StopIteration
+        if verb == "predict" and len(results) > 1:
+            return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+        return results[-1]
+
+    return function
+
+
+def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
+    """Small variables are put back. Large ones are only sampled, to see that they did not move."""
+    if private.strategy_of(model):
+        return lambda *_: lambda: False
+    changing = private.all_variables(model)
+    small = [private.backend_variable(v) for v in changing if math.prod(v.shape) <= _SMALL]
+    frozen = set(map(id, model.non_trainable_variables))
+    large = [v for v in changing if math.prod(v.shape) > _SMALL and id(v) not in frozen]
+
+    @tf.function(autograph=False)  # type: ignore[untyped-decorator]
+    def look() -> Any:
+        return [store.read_value() for store in small], [_fingerprint(v) for v in large]
+
+    def mark(*_: Any) -> Callable[[], bool]:
+        values, before = look()
+
+        def rewind() -> bool:
+            pairs = zip(before, look()[1], strict=True)
+            if any(one.numpy().tobytes() != other.numpy().tobytes() for one, other in pairs):
+                return False
+            for store, value in zip(small, values, strict=True):
+                store.assign(value)
+            return True
+
+        return rewind
+
+    return mark
+
+
+def _fingerprint(variable: Any) -> Any:
+    store = private.backend_variable(variable)
+    tf.raw_ops.DisableCopyOnRead(resource=store.handle)
+    flat = tf.reshape(store, [-1])
+    if "embedding" in variable.path:  # A step changes only some of its rows.
+        return tf.reduce_sum(tf.reshape(flat, variable.shape), -1)
+    return flat[:: math.prod(variable.shape) // _SAMPLED | 1]
+
+
+def bytes_in_use(device: str) -> int | None:
+    try:
+        return int(tf.config.experimental.get_memory_info(f"{device.upper()}:0")["current"])
+    except ValueError:  # Its allocator keeps no figures.
+        return None

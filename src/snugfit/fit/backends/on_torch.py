@@ -1,0 +1,98 @@
+"""The Backend for PyTorch."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+import torch
+
+from snugfit.fit.backends import Tap
+from snugfit.plan.keras_jobs import private
+
+OUT_OF_MEMORY = torch.OutOfMemoryError
+_SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
+
+
+def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    tapped = []
+
+    def tap(tensor: Any) -> Any:
+        tapped.append(tensor.requires_grad_())
+        return tensor
+
+    with torch.enable_grad():
+        loss, more = objective(tap)
+    found = torch.autograd.grad(loss, [*(weight.value for weight in weights), *tapped], allow_unused=True)
+    more = keras.tree.map_structure(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, more)
+    return more, list(found[: len(weights)]), list(found[len(weights) :])
+
+
+def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+    outputs = []
+    for number in range(len(keras.tree.flatten(items)[0])):
+        carry, output = body(carry, keras.tree.map_structure(lambda item: item[number], items))  # noqa: B023
+        outputs.append(output)
+    return carry, keras.tree.map_structure(lambda *parts: torch.stack(parts), *outputs)
+
+
+def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+    for start in starts:
+        blocks = [private.backend_variable(variable)[start : start + rows] for variable in variables]
+        for block, changed in zip(blocks, change(start, blocks), strict=True):
+            block.copy_(changed)
+
+
+def only_after(tensors: Sequence[Any]) -> Any:
+    return nullcontext()
+
+
+def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
+    pairs = [pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None]
+    with torch.no_grad():
+        optimizer.apply(*map(list, zip(*pairs, strict=True)))
+
+
+def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:
+    return step
+
+
+def step_function(model: Any, verb: str) -> Callable[..., Any]:
+    function = private.stock_function(model, verb)
+    return lambda batch: function([batch])
+
+
+def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def function(batches: Any) -> Any:
+        results = [run(batch) for batch in batches]
+        if verb == "predict" and len(results) > 1:
+            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results)
+        return results[-1]
+
+    return function
+
+
+def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
+    """Small variables are put back. PyTorch counts the writes to the large ones."""
+    stores = list(map(private.backend_variable, private.all_variables(model)))
+    small = [store for store in stores if math.prod(store.shape) <= _SMALL]
+    large = [store for store in stores if math.prod(store.shape) > _SMALL]
+
+    def mark(*_: Any) -> Callable[[], bool]:
+        values, writes = [store.detach().clone() for store in small], [s._version for s in large]
+
+        @torch.no_grad()  # type: ignore[untyped-decorator]
+        def rewind() -> bool:
+            model.zero_grad()
+            for store, value in zip(small, values, strict=True):
+                store.copy_(value)
+            return writes == [store._version for store in large]
+
+        return rewind  # type: ignore[no-any-return]
+
+    return mark
+
+
+def bytes_in_use(device: str) -> int | None:
+    return torch.cuda.memory_allocated() if device == "gpu" else None

@@ -1,0 +1,138 @@
+"""Choosing the cheapest remedies that bring a step under the budget, by planning each."""
+
+import math
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from snugfit.fit.blocks import BlockedKernel, blockable_layers
+from snugfit.fit.remedies import Remedies
+from snugfit.fit.safety import Safety, Splitting, examine
+from snugfit.plan.keras_jobs import live, private, steps
+from snugfit.plan.keras_jobs.steps import Verb
+from snugfit.plan.ledger import Calling
+from snugfit.plan.planner import Capture
+from snugfit.plan.sizing import Sizing
+from snugfit.plan.target import Target
+from snugfit.plan.xla import CompiledStep
+from snugfit.records.heap import Kind
+from snugfit.records.plan import Call
+
+_KERNEL_SHARE = 0.04  # Of the budget. A smaller kernel's temporaries are not worth a loop.
+
+
+class Choice(NamedTuple):
+    remedies: Remedies
+    sizing: Sizing
+    fits: bool
+
+
+@dataclass
+class Chooser:
+    model: Any
+    verb: Verb
+    batch: Any  # A real one, of one replica.
+    target: Target
+    allowed: Collection[str] = ()
+    hindrances: list[str] = field(default_factory=list)  # Why a remedy could not be used.
+    _sizings: dict[Remedies, Sizing | None] = field(default_factory=dict)
+
+    @cached_property
+    def stock(self) -> Sizing:
+        return self._plan(Remedies(), any_batch=True)
+
+    def choose(self, budget: int) -> Choice:
+        """The first that fits. Where none does, the smallest."""
+        tried = [Choice(Remedies(), self.stock, self.stock.fits(budget))]
+        if tried[0].fits:
+            return tried[0]
+        for remedies in self._candidates(budget):
+            if sizing := self._try(remedies):
+                tried.append(Choice(remedies, sizing, sizing.fits(budget)))
+                if tried[-1].fits:
+                    return tried[-1]
+        return min(tried, key=lambda choice: choice.sizing.required())
+
+    def _candidates(self, budget: int) -> Iterator[Remedies]:
+        """Blocks cost no time, summed parts little, and a second forward pass about a third."""
+        safety, kernels = self._safety(budget), self._kernels(budget)
+        if kernels and self._try(Remedies(kernels=kernels)) is None:
+            kernels = ()
+        for is_mixed in (False, True) if "mixed-precision" in self.allowed else (False,):
+            base = Remedies(splitting=safety.splitting, kernels=kernels, is_mixed=is_mixed)
+            yield from [base] if kernels or is_mixed else []
+            can_split = safety.splitting is not Splitting.UNSAFE
+            is_summed = safety.splitting is Splitting.SUMMED
+            if can_split and (is_summed or self.verb != "train"):
+                yield from self._splits(base, budget)
+            if self.verb == "train" and safety.may_recompute:
+                yield from (replace(base, pieces=pieces) for pieces in self._pieces)
+            if can_split and self.verb == "train" and not is_summed:
+                yield from self._splits(replace(base, kernels=()), budget)
+            if is_summed and safety.may_recompute:
+                yield replace(base, part_size=1, pieces=self._pieces[0])
+            if not can_split and "batch-statistics" in self.allowed and private.has_stock_step(self.model):
+                yield from self._splits(replace(base, splitting=Splitting.SUMMED), budget)
+
+    def _splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
+        """From the size that the stock step's plan suggests, down by halves while it helps."""
+        rows = steps.batch_size(self._specs)
+        # The stock step's plan has the temporaries that blocks do away with.
+        relief = 2 * sum(4 * math.prod(kernel.weight.shape) for kernel in base.kernels)
+        most = min(rows // 2, max(1, self.stock.largest_batch(rows, budget + relief)))
+        while most:
+            size = next((n for n in range(most, most * 2 // 3, -1) if rows % n == 0), most)
+            yield replace(base, part_size=size)
+            most = size * 2 // 3 if size > 1 else 0
+
+    @cached_property
+    def _pieces(self) -> list[int]:
+        layers = len(steps.layers_of(self.model))
+        root = max(2, round(layers**0.5))
+        return list(dict.fromkeys(min(max(2, n), layers) for n in (root, 2 * root, root // 2, layers)))
+
+    @cached_property
+    def _specs(self) -> Any:
+        return steps.describe(self.batch)
+
+    def _safety(self, budget: int) -> Safety:
+        rows = steps.batch_size(self._specs)
+        if rows < 2:
+            return Safety(Splitting.UNSAFE)
+        room = 2 * self.stock.largest_batch(rows, budget)
+        safety = examine(self.model, self.batch, self.verb == "train", room or 4)
+        if safety.why_not:
+            self.hindrances.append(f"The batch can't be split: {safety.why_not}.")
+        return safety
+
+    def _kernels(self, budget: int) -> tuple[BlockedKernel, ...]:
+        if self.verb != "train" or not private.has_stock_step(self.model):
+            return ()
+        layers = blockable_layers(self.model, int(_KERNEL_SHARE * min(budget, self.stock.peak)))
+        return tuple(BlockedKernel(layer, private.updating_optimizer(self.model)) for layer in layers)
+
+    def _try(self, remedies: Remedies) -> Sizing | None:
+        key = replace(remedies, splitting=remedies.splitting if remedies.part_size else Splitting.SUMMED)
+        if key not in self._sizings:
+            try:
+                self._sizings[key] = self._plan(remedies, any_batch=False)
+            except Exception as error:  # Whatever the model does that this remedy can't follow.
+                if os.environ.get("SNUGFIT_DEBUG"):
+                    raise
+                self._sizings[key] = None
+                why = str(error).strip().partition("\n")[0][:200]
+                self.hindrances.append(f"It can't be so that {remedies.describe()[0]}: {why}")
+        return self._sizings[key]
+
+    def _plan(self, remedies: Remedies, any_batch: bool) -> Sizing:
+        tracer = steps.tracer()
+        with remedies.on(self.model, self.verb == "train"):
+            traced = tracer.trace(self.model, self.verb, self._specs, self.target, any_batch)
+        if isinstance(traced.stage, CompiledStep):
+            traced.stage.let_go()
+        call = Calling(Call(self.verb, None, steps.batch_size(self._specs)), (traced.stage,))
+        stages = [*live.held_variables(self.model, copies=1), call]
+        doubt = Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough).error / 2
+        return Sizing.of(stages, replace(self.target, in_one_piece=True), tracer.FRAMEWORK, doubt=doubt)

@@ -1,0 +1,134 @@
+"""Stands between a model's loop and its steps: plans, remedies, and repeats a step that fails."""
+
+import gc
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugfit.fit import lossy
+from snugfit.fit.backends import backend
+from snugfit.fit.choose import Choice, Chooser
+from snugfit.fit.remedies import Remedies
+from snugfit.plan.keras_jobs import live, private, steps
+from snugfit.plan.keras_jobs.steps import Verb
+from snugfit.plan.target import Target
+from snugfit.records.errors import DoesNotFit, SnugfitError
+from snugfit.records.sizes import format_size as size
+
+_TIGHTENING = 0.8
+_MOST_RETRIES = 4
+PART_APPLIED = (
+    "Memory ran out after this step had begun to change the weights, so it can't be repeated and "
+    "training has stopped. Start again from the last checkpoint, with a smaller --memory."
+)
+
+
+@dataclass
+class Settings:
+    target: Target
+    say: Callable[[str], None]
+    allowed: Collection[str] = ()
+    before_remedies: Callable[[], None] = lambda: None
+    has_hollow_weights: bool = False  # They did not fit, so only the plan is left to give.
+    notes: list[tuple[int, str]] = field(default_factory=list)  # Bytes saved already, and how.
+
+
+def attach(model: Any, settings: Settings) -> None:
+    """Keras makes each step function on first use, and again after each compile."""
+    for verb in ("train", "test", "predict"):
+
+        def make(force: bool = False, verb: Verb = verb) -> None:  # type: ignore[assignment]
+            if force or getattr(model, f"{verb}_function") is None:
+                run = _Runner(model, verb, settings)
+                vars(model)[f"{verb}_function"] = backend().per_batch(model, verb, run)
+
+        vars(model).update({f"make_{verb}_function": make, f"{verb}_function": None})
+
+
+class _Runner:
+    def __init__(self, model: Any, verb: Verb, settings: Settings) -> None:
+        self.model, self.verb, self.settings = model, verb, settings
+        self.remedies = Remedies()
+        self.needs = 0
+        self._planned: list[tuple[int, ...]] = []  # The largest shapes so far.
+        self._ceiling: int | None = None  # Lowered each time that memory runs out all the same.
+        self._functions: dict[int, Callable[..., Any]] = {}
+        self._mark: Callable[..., Callable[[], bool]] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        batch = private.of_first_replica(self.model, arguments[-1])
+        shapes = [tuple(leaf.shape) for leaf in steps.specs(batch)]
+        if self._is_larger(shapes):
+            self._choose(batch, arguments)
+        for _ in range(_MOST_RETRIES):
+            self._mark = self._mark or backend().rewinder(self.model)
+            rewind = self._mark(*arguments)
+            try:
+                return self._step(shapes[0][0], arguments)
+            except backend().OUT_OF_MEMORY as error:
+                if "memory" not in str(error).lower() and "OOM" not in str(error):
+                    raise
+            gc.collect()  # The failed step's tensors go with its traceback.
+            if not rewind():
+                raise SnugfitError(PART_APPLIED)
+            self.settings.say("Memory ran out before any update. Tightening, to repeat that step.")
+            self._ceiling = int(self.needs * _TIGHTENING)
+            self._choose(batch, arguments)
+        raise DoesNotFit(f"Memory ran out {_MOST_RETRIES} times, under ever tighter plans.")
+
+    def _is_larger(self, shapes: list[tuple[int, ...]]) -> bool:
+        if len(shapes) == len(self._planned):
+            pairs = zip(shapes, self._planned, strict=True)
+            if all(a <= b for new, old in pairs for a, b in zip(new, old, strict=False)):
+                return False
+        self._planned = shapes
+        return True
+
+    def _step(self, rows: int, arguments: tuple[Any, ...]) -> Any:
+        # Parts need a batch of a fixed size, which Keras would give up on seeing a second one.
+        key = rows if self.remedies.part_size else 0
+        with self.remedies.on(self.model, self.verb == "train"):
+            if key not in self._functions:
+                self._functions[key] = backend().step_function(self.model, self.verb)
+            return self._functions[key](*arguments)
+
+    def _choose(self, batch: Any, arguments: tuple[Any, ...]) -> None:
+        model, settings, trains = self.model, self.settings, self.verb == "train"
+        with private.holding_state(model, self.verb, arguments[:-1]):
+            private.build_for(model, batch, "test" if trains else self.verb)
+            limit = settings.target.limit(steps.tracer().FRAMEWORK) or 0
+            others = self._held_by_others()
+            budget = min(limit - others, self._ceiling or limit)
+            with live.stand_in_optimizer(model) if trains else nullcontext():
+                chooser = Chooser(model, self.verb, batch, settings.target, settings.allowed)
+                choice = chooser.choose(budget)
+                if (not choice.fits and not self._ceiling) or settings.has_hollow_weights:
+                    raise DoesNotFit(lossy.refusal(chooser, choice, limit, others))
+            if not choice.fits and choice.remedies.describe() == self.remedies.describe():
+                raise DoesNotFit("Memory ran out, and there is no remedy left to try.")
+            private.build_for(model, batch, self.verb)
+        self._adopt(chooser, choice, budget, others)
+
+    def _held_by_others(self) -> int:
+        """Other models, data and waiting batches."""
+        in_use = backend().bytes_in_use(self.settings.target.device)
+        own = sum(hold.tensor.size for hold in live.held_variables(self.model))
+        return max(0, (in_use or 0) - own)
+
+    def _adopt(self, chooser: Chooser, choice: Choice, budget: int, others: int) -> None:
+        settings = self.settings
+        self.needs = choice.sizing.required(budget)
+        lines = choice.remedies.describe()
+        if lines != self.remedies.describe():
+            self.remedies, self._functions = choice.remedies, {}
+            settings.before_remedies()
+        else:
+            lines = []
+        lines += [note for saved, note in settings.notes if lines or self.needs + saved > budget]
+        settings.notes.clear()
+        if lines:
+            step = {"train": "training", "test": "evaluation", "predict": "prediction"}[self.verb]
+            before, after = (size(n + others) for n in (chooser.stock.required(), self.needs))
+            heading = f"A {step} step of {self.model.name} would need {before}. It now needs {after}:"
+            settings.say("\n".join([heading.replace("A e", "An e"), *(f"  - {line}" for line in lines)]))
