@@ -46,7 +46,8 @@ class Pool(Regions):
     """A thread-safe allocator that places every chunk where TensorFlow's BFC allocator does.
 
     growth: take memory in doubling regions, rather than all of `limit` at the first request.
-    source: where regions come from. The default hands out bare addresses.
+    source: where regions come from. The default hands out bare addresses. They all go back to it
+        when the pool is collected.
     collect_garbage: before failing, return wholly free regions and ask for a larger one.
     wait: the seconds that a failing request waits for other threads to free something.
     fragmentation_fraction: split a chunk once its surplus is this share of the limit, rather
@@ -61,7 +62,7 @@ class Pool(Regions):
         growth: bool = False,
         *,
         source: MemorySource | None = None,
-        name: str = "GPU_0_bfc",
+        name: str | None = None,
         collect_garbage: bool = False,
         wait: float = 0.0,
         fragmentation_fraction: float = 0.0,
@@ -73,7 +74,7 @@ class Pool(Regions):
             raise InputError(f"A pool must be smaller than {format_size(LARGEST_SIZE)}.")
         cap = int(fragmentation_fraction * limit) if fragmentation_fraction > 0 else SPLIT_CAP
         super().__init__(limit, Addresses() if source is None else source, GRANULARITY, cap)
-        self.name = name
+        self.name: str = name or getattr(source, "pool_name", "GPU_0_bfc")
         self._collect_garbage = collect_garbage
         self._wait = wait
         self._backpedal_once = backpedal_once
@@ -120,8 +121,11 @@ class Pool(Regions):
             address = self._attempt_until(time.monotonic() + self._wait, size)
         if address or may_fail:
             return address or None
+        raise self._refuse(size)
+
+    def _refuse(self, size: int) -> OutOfMemory:
         self._refusal = size, self._counters()
-        raise OutOfMemory(f"{self.name} can't allocate {format_size(size)}.", self.dump_for(size))
+        return OutOfMemory(f"{self.name} can't allocate {format_size(size)}.", self.dump_for(size))
 
     def _attempt(self, size: int) -> int:
         if size > self.limit:

@@ -1,6 +1,7 @@
 """An arena and the regions that it holds: what every placement policy shares."""
 
 import threading
+import weakref
 from array import array
 from collections import Counter
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ class Regions(Core):
         self._region_ending: dict[int, int] = {}
         self._pool_bytes = 0
         self._regions_lock = threading.RLock()  # Guards the three fields above.
+        # At exit the system takes everything back, and a driver may already be gone.
+        weakref.finalize(self, _release_all, source, self._regions).atexit = False
 
     @property
     def stats(self) -> Stats:
@@ -80,7 +83,7 @@ class Regions(Core):
             return sum(self._release(address) for address in sorted(self._regions))
 
     def _release(self, address: int) -> int:
-        if not self._is_idle(address, drop=True):
+        if address not in self._regions or not self._is_idle(address, drop=True):
             return 0
         size = self._regions.pop(address)
         del self._region_ending[address + size]
@@ -115,3 +118,8 @@ class Regions(Core):
                 "or it points into the middle of one."
             )
         return InputError(f"Can't free {address:#x}: that address is not from this pool.")
+
+
+def _release_all(source: MemorySource, regions: dict[int, int]) -> None:
+    for address, size in regions.items():
+        source.release(address, size)

@@ -6,7 +6,10 @@ BASE_ADDRESS = 0x7F00_0000_0000  # Not 0, which is null.
 
 
 class MemorySource(Protocol):
-    """Set `coalesces = True` on a source whose adjacent regions may be used as one."""
+    """Set `coalesces = True` on a source whose adjacent regions may be used as one.
+
+    Set `pool_name` to name its pools. A diagnosis tells the kind of memory from that name.
+    """
 
     def acquire(self, size: int) -> int | None:
         """The address of `size` new bytes, a multiple of 256, or None to refuse."""
