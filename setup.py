@@ -3,12 +3,12 @@
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-COMPILED = ["tree", "arena", "core"]
+COMPILED = ["tree", "arena", "forks", "core", "arrays/pages", "arrays/handler", "arrays/streams"]
 
 extensions = cythonize(
     [
         Extension(
-            f"snugfit.pool.{name}",
+            f"snugfit.pool.{name}".replace("/", "."),
             [f"src/snugfit/pool/{name}.py"],
             include_dirs=["src/snugfit/pool"],
             extra_compile_args=[
@@ -24,6 +24,7 @@ extensions = cythonize(
     include_path=["src"],
     compiler_directives={
         "language_level": 3,
+        "auto_pickle": False,
         "binding": False,
         "boundscheck": False,
         "wraparound": False,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from snugfit.causes import calm, contents, inside, outside
+from snugfit.causes import arrays, calm, contents, inside, outside
 from snugfit.causes.case import Case, Finding
 from snugfit.causes.purpose import layer_of
 from snugfit.records.diagnosis import Cause, Diagnosis, Episode, Share
@@ -14,6 +14,7 @@ Item = TypeVar("Item")
 
 # What lies outside the heap comes first: a starved pool fills up with innocent tensors.
 CAUSES = (
+    arrays.array_program,
     outside.pinned_host,
     outside.host_ram,
     outside.pool_limit_reached,

@@ -5,6 +5,8 @@ from snugfit.pool.layout cimport Arena
 # These take the lock.
 cdef uint64_t take(Arena* arena, uint64_t size) noexcept nogil
 cdef bint give(Arena* arena, uint64_t start) noexcept nogil
+cdef bint resize(Arena* arena, uint64_t start, uint64_t size) noexcept nogil
+cdef uint64_t requested_at(Arena* arena, uint64_t start) noexcept nogil
 
 # These need it held.
 cdef uint32_t* find(Arena* arena, uint64_t start) noexcept nogil
@@ -15,4 +17,5 @@ cdef bint ensure_spare(Arena* arena) noexcept nogil
 cdef uint32_t insert_after(Arena* arena, uint32_t low, uint64_t start, uint64_t size) noexcept nogil
 cdef void coalesce(Arena* arena, uint32_t chunk) noexcept nogil
 cdef void occupy(Arena* arena, uint32_t chunk, uint64_t requested) noexcept nogil
+cdef bint refit(Arena* arena, uint32_t chunk, uint64_t requested) noexcept nogil
 cdef void drop_hole(Arena* arena, uint32_t edge) noexcept nogil

@@ -375,3 +375,56 @@ def give(arena: pointer[Arena], start: uint64_t) -> cython.bint:
         coalesce(arena, chunk)
     unlock(address(arena.locked))
     return chunk != 0
+
+
+# Resizing in place, which TensorFlow never does. Only pools under array libraries call these.
+
+
+@cfunc
+@nogil
+@exceptval(check=False)
+def refit(arena: pointer[Arena], chunk: uint32_t, requested: uint64_t) -> cython.bint:
+    """Moves the end of a chunk in use to fit `requested`. False where the next is in the way."""
+    rounded: uint64_t = (requested + arena.rounding) & ~arena.rounding
+    before: Slot = arena.slots[chunk]
+    high: Slot = arena.slots[before.next]
+    room: uint64_t = before.size + (0 if high.in_use else high.size)
+    if not 0 < rounded <= room or not ensure_spare(arena):
+        return False
+    if not high.in_use:
+        _remove_hole(arena, before.next)
+        _absorb(arena, chunk, before.next)
+    if room > rounded:
+        _add_hole(arena, insert_after(arena, chunk, before.address + rounded, room - rounded))
+    arena.slots[chunk].size, arena.labels[chunk].requested = rounded, requested
+    arena.in_use += rounded - before.size
+    arena.peak, arena.largest = max(arena.peak, arena.in_use), max(arena.largest, rounded)
+    return True
+
+
+@cfunc
+@nogil
+@exceptval(check=False)
+def resize(arena: pointer[Arena], start: uint64_t, size: uint64_t) -> cython.bint:
+    """Resizes the chunk at `start` where it lies. A recording shows a free and an allocation."""
+    lock(address(arena.locked))
+    chunk: uint32_t = find(arena, start)[0]
+    resized: cython.bint = chunk != 0 and refit(arena, chunk, size)
+    if resized and arena.events:
+        _record(arena, start, 0)
+    if resized and arena.events:  # A recording ends where the host runs out of RAM.
+        _record(arena, start, size)
+    unlock(address(arena.locked))
+    return resized
+
+
+@cfunc
+@nogil
+@exceptval(check=False)
+def requested_at(arena: pointer[Arena], start: uint64_t) -> uint64_t:
+    """The bytes asked for the chunk at `start`, or 0 where none is in use there."""
+    lock(address(arena.locked))
+    chunk: uint32_t = find(arena, start)[0]
+    requested: uint64_t = arena.labels[chunk].requested if chunk else 0
+    unlock(address(arena.locked))
+    return requested

@@ -12,6 +12,7 @@ from cython import address, cast, cclass, cfunc, exceptval, pointer, sizeof
 from cython.cimports.libc import stdlib, string
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.snugfit.pool import arena as placement
+from cython.cimports.snugfit.pool.forks import enrol, withdraw
 from cython.cimports.snugfit.pool.layout import (
     BUCKETS_PER_SLOT,
     CLASS_COUNT,
@@ -44,6 +45,7 @@ class Core:
         string.memset(arena.slots, 0, _FIRST_SLOTS * sizeof(Slot))
         string.memset(arena.labels, 0, _FIRST_SLOTS * sizeof(Label))
         string.memset(arena.buckets, 0, arena.bucket_count * sizeof(uint32_t))
+        enrol(arena)
 
     def __init__(self, granularity: int, split_cap: int) -> None:
         """A chunk is split where the surplus reaches the rounded request, or `split_cap`."""
@@ -53,6 +55,7 @@ class Core:
         arena: pointer[Arena] = self.arena
         if not arena:
             return
+        withdraw(arena)
         for number in range(CLASS_COUNT):
             if arena.classes[number].others:
                 tree_free(arena.classes[number].others)
@@ -167,6 +170,20 @@ class Core:
             self.spare_edges.append(self.edges.pop(region))
         return idle
 
+    def _trim_padding(self) -> None:
+        """Frees what chunks in use hold beyond their rounded requests."""
+        arena: pointer[Arena] = self.arena
+        edge: uint32_t
+        for edge in list(self.edges.values()):
+            lock(address(arena.locked))
+            chunk: uint32_t = arena.slots[edge].next
+            while chunk != edge:
+                slot: Slot = arena.slots[chunk]
+                if slot.in_use and slot.size - arena.labels[chunk].requested > arena.rounding:
+                    placement.refit(arena, chunk, arena.labels[chunk].requested)
+                chunk = arena.slots[chunk].next
+            unlock(address(arena.locked))
+
     def _counters(self, clear: cython.bint = False) -> tuple[int, ...]:
         """Bytes in use, their peak, the largest chunk given, the largest hole, calls, frees."""
         arena: pointer[Arena] = self.arena
@@ -182,6 +199,7 @@ class Core:
     def _slots(self) -> list[tuple[int, int, bool, int, int]]:
         """Each chunk at one moment: address, size, in use, requested, and the next one's handle."""
         arena: pointer[Arena] = self.arena
+        edges = self.edges.copy()  # A finalizer may release a region while the list is made.
         lock(address(arena.locked))
         try:
             slot_copy = _copy(arena.slots, arena.slot_count * sizeof(Slot))
@@ -191,8 +209,8 @@ class Core:
         slots = cast(pointer[Slot], cast(cython.p_char, slot_copy))
         labels = cast(pointer[Label], cast(cython.p_char, label_copy))
         found = []
-        for region in sorted(self.edges):
-            edge: uint32_t = self.edges[region]
+        for region in sorted(edges):
+            edge: uint32_t = edges[region]
             chunk: uint32_t = slots[edge].next
             while chunk != edge:
                 slot: Slot = slots[chunk]

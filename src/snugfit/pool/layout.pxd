@@ -19,6 +19,11 @@ cdef extern from "native.h" nogil:
     void unlock(int* flag)
 
 
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void (*before)() noexcept nogil, void (*in_parent)() noexcept nogil,
+                       void (*in_child)() noexcept nogil)
+
+
 cdef enum:
     SIZE_BITS = 48          # Pools are smaller than 256 TiB, so that a Key has room.
     CLASS_COUNT = 2304      # 64 classes for each doubling of the size.
@@ -72,3 +77,4 @@ cdef struct Arena:
     uint64_t group_bits
     uint64_t class_bits[64]
     SizeClass classes[CLASS_COUNT]
+    Arena* older            # The list of all arenas, which forks.py keeps under its own lock.

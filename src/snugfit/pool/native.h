@@ -1,4 +1,5 @@
 /* The few machine instructions that Python has no words for. */
+#pragma once
 #include <sched.h>
 
 typedef unsigned __int128 Key;
