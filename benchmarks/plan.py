@@ -44,7 +44,10 @@ def measure(true_peak, script):
     peer = last_json("-m", "benchmarks.plan_peers", script) / truth - 1
     caps = ["", ""]
     if is_keras:
-        caps = ["runs" if runs_under(script, plan["required_bytes"] / by) else "dies" for by in (1, 1.15)]
+        caps = [
+            "runs" if runs_under(script, plan["required_bytes"] / by) else "dies"
+            for by in (1, 1.15)
+        ]
     spread = f" ({min(peaks) // MIB} to {max(peaks) // MIB})" if repeats > 1 else ""
     cells = [script.stem, f"{truth // MIB}{spread}", f"{error:+.1%}", f"{peer:+.0%}"]
     cells += [plan["required_bytes"] // MIB, *caps, f"{seconds:.0f}"]

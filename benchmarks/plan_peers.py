@@ -11,7 +11,9 @@ def formula(script):
     import keras
 
     def fit(model, x, y=None, batch_size=None, **_):
-        batch = next(iter(x))[0] if y is None else keras.tree.map_structure(lambda a: a[:batch_size], x)
+        batch = (
+            next(iter(x))[0] if y is None else keras.tree.map_structure(lambda a: a[:batch_size], x)
+        )
         values, call = [], keras.Layer.__call__
 
         def counted(layer, *args, **kwargs):

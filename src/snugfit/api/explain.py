@@ -1,6 +1,7 @@
 """`snugfit.explain`."""
 
 import os
+import sys
 from pathlib import Path
 
 from snugfit.api.shown import Explanation
@@ -16,6 +17,8 @@ def explain(text: str | bytes | os.PathLike[str] | BaseException) -> Explanation
     if isinstance(text, BaseException):
         import traceback
 
+        if budget := sys.modules.get("snugfit.pool.arrays.budget"):
+            budget.annotate(text)  # NumPy's own error does not say that a pool refused it.
         text = getattr(text, "dump", None) or "".join(traceback.format_exception(text))
     incidents = read_file(Path(text)) if isinstance(text, os.PathLike) else read_text(text)
     return Explanation(**vars(diagnose(incidents)))

@@ -9,7 +9,13 @@ from snugfit.records.errors import InputError
 from snugfit.report.terminal import plain
 
 
-def fit_model(model: Any, memory: int | str | None = None, *, device: Device | None = None, allow: Collection[str] = ()) -> Any:
+def fit_model(
+    model: Any,
+    memory: int | str | None = None,
+    *,
+    device: Device | None = None,
+    allow: Collection[str] = (),
+) -> Any:
     """Makes a compiled Keras model's fit, evaluate and predict keep within `memory`.
 
     By default that is the memory there is. `allow` names remedies that change results:

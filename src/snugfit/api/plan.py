@@ -35,4 +35,6 @@ def plan_model(
     """
     from snugfit.plan.keras_jobs.live import plan_live_model
 
-    return ShownPlan(**vars(plan_live_model(model, x, y, batch_size, choose_target(gpu, memory, device))))
+    return ShownPlan(
+        **vars(plan_live_model(model, x, y, batch_size, choose_target(gpu, memory, device)))
+    )

@@ -102,7 +102,9 @@ class Case:
 
     @cached_property
     def knows_owners(self) -> bool:
-        return any(chunk.owner for chunk in self.incident.heap.chunks[:1000]) or bool(self.request.owner)
+        return any(chunk.owner for chunk in self.incident.heap.chunks[:1000]) or bool(
+            self.request.owner
+        )
 
     @cached_property
     def attribution(self) -> Attribution:

@@ -82,7 +82,11 @@ def _share(case: Case, cause: Cause) -> str:
 
 def _model_state(case: Case) -> Finding:
     state, capacity = case.held[Cause.MODEL_STATE], case.capacity
-    weights = [family for family, kind in case.kinds if kind in STATE] if _sees_heap(case) and not case.knows_owners else []
+    weights = (
+        [family for family, kind in case.kinds if kind in STATE]
+        if _sees_heap(case) and not case.knows_owners
+        else []
+    )
     top = (
         weights[0]
         if weights and weights[0].held >= 0.6 * state and weights[0].copies <= 6

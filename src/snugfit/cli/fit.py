@@ -47,5 +47,8 @@ def _advise(command: list[str], args: argparse.Namespace) -> int:
 
     plan = plan_script(command, choose_target(None, args.memory, args.device))
     show(plan_view(plan), stderr=True)
-    say("This is a plain PyTorch script. `fit` changes only Keras models, so the advice above is for you to apply.")
+    say(
+        "This is a plain PyTorch script. `fit` changes only Keras models, so the advice above is "
+        "for you to apply."
+    )
     return 1 if plan.fits is False else run_as_python(command)

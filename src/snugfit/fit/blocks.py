@@ -88,7 +88,11 @@ class BlockedKernel:
         self._spans = [span for span in self._spans if span]
         self._twins = {}
         for span in self._spans:
-            twin = _twin(optimizer, learning_rate=1.0, **({} if private.decays(optimizer, self.weight) else {"weight_decay": 0.0}))
+            twin = _twin(
+                optimizer,
+                learning_rate=1.0,
+                **({} if private.decays(optimizer, self.weight) else {"weight_decay": 0.0}),
+            )
             part = keras.Variable("zeros", (span.step, width), self.weight.dtype, name="block")
             twin.build([part])
             self._twins[span.step] = twin, part
@@ -119,7 +123,9 @@ class BlockedKernel:
         if not calls or any(upstream is None for _, upstream in calls):
             raise CannotBlock(f"{self.layer.name} is called inside a loop, or not at all")
         return tuple(  # type: ignore[return-value]
-            ops.concatenate([ops.cast(ops.reshape(t, (-1, side)), self.weight.dtype) for t in tensors])
+            ops.concatenate(
+                [ops.cast(ops.reshape(t, (-1, side)), self.weight.dtype) for t in tensors]
+            )
             for tensors, side in zip(zip(*calls, strict=True), self.weight.shape, strict=True)
         )
 
@@ -130,29 +136,39 @@ class BlockedKernel:
 
     def squared_norm(self, factors: Factors) -> Any:
         return self._sum_over_blocks(
-            lambda start, rows, block: ops.sum(ops.square(self._gradient(factors, start, rows, block)))
+            lambda start, rows, block: ops.sum(
+                ops.square(self._gradient(factors, start, rows, block))
+            )
         )
 
     def update(self, optimizer: Any, factors: Factors, scale: Any) -> None:
         variables = [self.weight, *private.slots_of(optimizer, self.weight)]
-        counters = {name: private.raw_value(v) for name, v in private.counters_of(optimizer).items()}
+        counters = {
+            name: private.raw_value(v) for name, v in private.counters_of(optimizer).items()
+        }
         rate = ops.convert_to_tensor(optimizer.learning_rate)
         for span in self._spans:
             twin, part = self._twins[span.step]
 
-            def change(start: Any, blocks: list[Any], twin: Any = twin, part: Any = part) -> list[Any]:
+            def change(
+                start: Any, blocks: list[Any], twin: Any = twin, part: Any = part
+            ) -> list[Any]:
                 stand_ins = [part, *private.slots_of(twin, part)]
                 for stand_in, block in zip(stand_ins, blocks, strict=True):
                     stand_in.assign(block)
                 for name, counter in private.counters_of(twin).items():
                     counter.assign(counters[name])
                 twin.learning_rate = rate
-                twin.apply([self._gradient(factors, start, part.shape[0], blocks[0], scale)], [part])
+                twin.apply(
+                    [self._gradient(factors, start, part.shape[0], blocks[0], scale)], [part]
+                )
                 return list(map(private.raw_value, stand_ins))
 
             backend().update_rows(variables, span, span.step, change)
 
-    def _gradient(self, factors: Factors, start: Any, rows: int, block: Any, scale: Any = None) -> Any:
+    def _gradient(
+        self, factors: Factors, start: Any, rows: int, block: Any, scale: Any = None
+    ) -> Any:
         inputs, upstream = factors
         columns = ops.slice(inputs, (0, start), (ops.shape(inputs)[0], rows))
         gradient = ops.matmul(ops.transpose(columns), upstream)
@@ -170,12 +186,16 @@ class BlockedKernel:
                 block = ops.slice(whole, (start, 0), (rows, whole.shape[1]))
                 return total + measure(start, rows, block), []
 
-            total, _ = backend().scan(self.layer, add, total, ops.arange(span.start, span.stop, span.step))
+            total, _ = backend().scan(
+                self.layer, add, total, ops.arange(span.start, span.stop, span.step)
+            )
         return total
 
 
 @contextmanager
-def updating_in_blocks(outer: Any, kernels: Sequence[BlockedKernel], factors: Sequence[Factors], gradients: list[Any]) -> Iterator[None]:
+def updating_in_blocks(
+    outer: Any, kernels: Sequence[BlockedKernel], factors: Sequence[Factors], gradients: list[Any]
+) -> Iterator[None]:
     """Adds the kernels' updates to the optimizer's, inside its loss scaling and its clipping."""
     if not kernels:
         yield
@@ -185,7 +205,9 @@ def updating_in_blocks(outer: Any, kernels: Sequence[BlockedKernel], factors: Se
     factors = [(inputs, upstream / loss_scale) for inputs, upstream in factors]
     if outer is not optimizer:  # An overflow in a kernel's gradient must skip the step too.
         first = next(place for place, gradient in enumerate(gradients) if gradient is not None)
-        gradients[first] = private.dense(gradients[first]) + sum(0 * ops.sum(up) for _, up in factors)
+        gradients[first] = private.dense(gradients[first]) + sum(
+            0 * ops.sum(up) for _, up in factors
+        )
     update_others = getattr(optimizer, private.APPLY_GRADIENTS)
 
     def update_all(others: list[Any], weights: list[Any]) -> None:
@@ -200,7 +222,9 @@ def updating_in_blocks(outer: Any, kernels: Sequence[BlockedKernel], factors: Se
         yield
 
 
-def _clipped(optimizer: Any, kernels: Sequence[BlockedKernel], factors: Sequence[Factors], others: list[Any]) -> tuple[list[Any], list[Any]]:
+def _clipped(
+    optimizer: Any, kernels: Sequence[BlockedKernel], factors: Sequence[Factors], others: list[Any]
+) -> tuple[list[Any], list[Any]]:
     """The other gradients, and what to scale each kernel's by."""
     limit = optimizer.clipnorm or optimizer.global_clipnorm
     if not limit:

@@ -17,7 +17,6 @@ from snugfit.plan.planner import Capture
 from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
 from snugfit.plan.xla import CompiledStep
-from snugfit.records.heap import Kind
 from snugfit.records.plan import Call
 
 _KERNEL_SHARE = 0.04  # Of the budget. A smaller kernel's temporaries are not worth a loop.
@@ -73,7 +72,11 @@ class Chooser:
                 yield from self._splits(replace(base, kernels=()), budget)
             if is_summed and safety.may_recompute:
                 yield replace(base, part_size=1, pieces=self._pieces[0])
-            if not can_split and "batch-statistics" in self.allowed and private.has_stock_step(self.model):
+            if (
+                not can_split
+                and "batch-statistics" in self.allowed
+                and private.has_stock_step(self.model)
+            ):
                 yield from self._splits(replace(base, splitting=Splitting.SUMMED), budget)
 
     def _splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
@@ -91,7 +94,9 @@ class Chooser:
     def _pieces(self) -> list[int]:
         layers = len(steps.layers_of(self.model))
         root = max(2, round(layers**0.5))
-        return list(dict.fromkeys(min(max(2, n), layers) for n in (root, 2 * root, root // 2, layers)))
+        return list(
+            dict.fromkeys(min(max(2, n), layers) for n in (root, 2 * root, root // 2, layers))
+        )
 
     @cached_property
     def _specs(self) -> Any:
@@ -111,10 +116,14 @@ class Chooser:
         if self.verb != "train" or not private.has_stock_step(self.model):
             return ()
         layers = blockable_layers(self.model, int(_KERNEL_SHARE * min(budget, self.stock.peak)))
-        return tuple(BlockedKernel(layer, private.updating_optimizer(self.model)) for layer in layers)
+        return tuple(
+            BlockedKernel(layer, private.updating_optimizer(self.model)) for layer in layers
+        )
 
     def _try(self, remedies: Remedies) -> Sizing | None:
-        key = replace(remedies, splitting=remedies.splitting if remedies.part_size else Splitting.SUMMED)
+        key = replace(
+            remedies, splitting=remedies.splitting if remedies.part_size else Splitting.SUMMED
+        )
         if key not in self._sizings:
             try:
                 self._sizings[key] = self._plan(remedies, any_batch=False)
@@ -135,4 +144,6 @@ class Chooser:
         call = Calling(Call(self.verb, None, steps.batch_size(self._specs)), (traced.stage,))
         stages = [*live.held_variables(self.model, copies=1), call]
         doubt = Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough).error / 2
-        return Sizing.of(stages, replace(self.target, in_one_piece=True), tracer.FRAMEWORK, doubt=doubt)
+        return Sizing.of(
+            stages, replace(self.target, in_one_piece=True), tracer.FRAMEWORK, doubt=doubt
+        )

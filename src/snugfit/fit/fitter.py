@@ -130,5 +130,9 @@ class _Runner:
         if lines:
             step = {"train": "training", "test": "evaluation", "predict": "prediction"}[self.verb]
             before, after = (size(n + others) for n in (chooser.stock.required(), self.needs))
-            heading = f"A {step} step of {self.model.name} would need {before}. It now needs {after}:"
-            settings.say("\n".join([heading.replace("A e", "An e"), *(f"  - {line}" for line in lines)]))
+            heading = (
+                f"A {step} step of {self.model.name} would need {before}. It now needs {after}:"
+            )
+            settings.say(
+                "\n".join([heading.replace("A e", "An e"), *(f"  - {line}" for line in lines)])
+            )

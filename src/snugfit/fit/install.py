@@ -19,20 +19,32 @@ from snugfit.records.sizes import MIB
 _CALLS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 
 
-def make_settings(memory: int | str | None, device: Device | None, allowed: Collection[str], say: Callable[[str], None]) -> Settings:
+def make_settings(
+    memory: int | str | None,
+    device: Device | None,
+    allowed: Collection[str],
+    say: Callable[[str], None],
+) -> Settings:
     if unknown := set(allowed) - set(lossy.OPTIONS):
-        raise InputError(f"There is no remedy {unknown.pop()!r}. Choose from {', '.join(lossy.OPTIONS)}.")
+        raise InputError(
+            f"There is no remedy {unknown.pop()!r}. Choose from {', '.join(lossy.OPTIONS)}."
+        )
     target = choose_target(None, None, device)
     if device is None and target.card is None:
         target = Target("cpu")
     limits = [target.limit(keras.config.backend().replace("torch", "pytorch"))]
     limits += [choose_target(None, memory, "cpu").memory]
-    if target.device == "cpu" and os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1"):
+    if target.device == "cpu" and os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in (
+        "true",
+        "1",
+    ):
         limits.append(int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 65536)) * MIB)
     known = [limit for limit in limits if limit is not None]
     if not known and target.device == "gpu":
         raise InputError("No card's memory can be read here. Give --memory, or --device cpu.")
-    return Settings(replace(target, memory=min(known or [psutil.virtual_memory().available])), say, allowed)
+    return Settings(
+        replace(target, memory=min(known or [psutil.virtual_memory().available])), say, allowed
+    )
 
 
 def keep_pool(settings: Settings) -> None:

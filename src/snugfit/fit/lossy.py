@@ -43,7 +43,9 @@ def refusal(chooser: Chooser, best: Choice, limit: int, others: int) -> str:
             needs = choice.sizing.required() + others
             if needs < 0.97 * least:
                 outcome = "fits" if choice.fits else "still does not fit"
-                lines.append(f"--allow {option} {effect}. It saves {size(least - needs)}, and {outcome}.")
+                lines.append(
+                    f"--allow {option} {effect}. It saves {size(least - needs)}, and {outcome}."
+                )
     return "\n".join(lines)
 
 
@@ -54,11 +56,15 @@ def _with(option: str, chooser: Chooser, budget: int) -> Choice | None:
     if chooser.verb != "train" or not (optimizer := leaner(private.updating_optimizer(model))):
         return None
     with patch.dict(vars(model), optimizer=optimizer), live.stand_in_optimizer(model):
-        return Chooser(model, "train", chooser.batch, chooser.target, chooser.allowed).choose(budget)
+        return Chooser(model, "train", chooser.batch, chooser.target, chooser.allowed).choose(
+            budget
+        )
 
 
 def swap_optimizer(model: Any, say: Callable[[str], None]) -> None:
-    if model.optimizer is private.updating_optimizer(model) and (optimizer := leaner(model.optimizer)):
+    if model.optimizer is private.updating_optimizer(model) and (
+        optimizer := leaner(model.optimizer)
+    ):
         names = [type(one).__name__ for one in (optimizer, model.optimizer)]
         say("{} takes the place of {}, as allowed. That changes results.".format(*names))
         model.optimizer = optimizer

@@ -17,7 +17,9 @@ def rows_of(nest: Any) -> int:
     return int(tensors_of(nest)[0][0].shape[0])
 
 
-def over_parts(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batch: Any, size: int) -> tuple[Any, Any]:
+def over_parts(
+    model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batch: Any, size: int
+) -> tuple[Any, Any]:
     """Runs `body(carry, part)` on each part, the last of which may be smaller.
 
     It returns the carry and a nest of tensors, which are joined along their first axis.
@@ -37,7 +39,9 @@ def over_parts(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: A
     count, left_over = divmod(rows, size)
     whole = [ops.reshape(t[: count * size], (count, size, *ops.shape(t)[1:])) for t in tensors]
     carry, stacked = backend().scan(model, flat_body, carry, whole)
-    joined = [ops.reshape(t, (ops.shape(t)[0] * ops.shape(t)[1], *ops.shape(t)[2:])) for t in stacked]
+    joined = [
+        ops.reshape(t, (ops.shape(t)[0] * ops.shape(t)[1], *ops.shape(t)[2:])) for t in stacked
+    ]
     if left_over:
         with backend().only_after([*keras.tree.flatten(carry), *joined]):
             carry, last = flat_body(carry, [t[count * size :] for t in tensors])

@@ -42,10 +42,14 @@ class Remedies:
             if self.is_mixed:
                 stack.enter_context(mixed_precision(model))
             if self.pieces:
-                stack.enter_context(recomputing(model, self.pieces, [k.layer for k in self.kernels]))
+                stack.enter_context(
+                    recomputing(model, self.pieces, [k.layer for k in self.kernels])
+                )
             if self.part_size and not is_summed:
                 stack.enter_context(forward_in_parts(model, self.part_size, recomputes=trains))
             if self.kernels or (self.part_size and is_summed):
                 step = partial(train_step, model, self.part_size, self.kernels)
-                stack.enter_context(patch.dict(vars(model), train_step=backend().as_train_step(model, step)))
+                stack.enter_context(
+                    patch.dict(vars(model), train_step=backend().as_train_step(model, step))
+                )
             yield

@@ -1,7 +1,6 @@
 """Finding out, on a few real samples, whether a batch may be split."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -43,14 +42,22 @@ def examine(model: Any, batch: Any, trains: bool, most_rows: int) -> Safety:
         changed = private.changed_statistics(model, scope)
     with private.probing(model):
         if not _agree(outputs, _forward(model, few, trains)):
-            return Safety(Splitting.UNSAFE, "it draws random numbers that Keras does not seed", False)
+            return Safety(
+                Splitting.UNSAFE, "it draws random numbers that Keras does not seed", False
+            )
     if changed:
-        return Safety(Splitting.UNSAFE, f"{steps.layer_name(changed[0])} keeps statistics of the batch")
+        return Safety(
+            Splitting.UNSAFE, f"{steps.layer_name(changed[0])} keeps statistics of the batch"
+        )
     if not _keeps_samples_apart(model, few, outputs, trains):
         return Safety(Splitting.UNSAFE, "one sample's output depends on the others")
     if not _is_a_mean(count, lambda rows: _added_losses(model, _rows(few, rows))):
         return Safety(Splitting.UNSAFE, "a loss that its layers add is not a mean over samples")
-    if trains and private.has_stock_step(model) and _loss_is_a_mean(model, few, y, sample_weight, outputs):
+    if (
+        trains
+        and private.has_stock_step(model)
+        and _loss_is_a_mean(model, few, y, sample_weight, outputs)
+    ):
         return Safety(Splitting.SUMMED)
     return Safety(Splitting.FORWARD)
 
@@ -105,7 +112,9 @@ def _is_a_mean(count: int, loss_of: Callable[[Any], Any]) -> bool:
 def _loss_is_a_mean(model: Any, x: Any, y: Any, sample_weight: Any, outputs: Any) -> bool:
     """Compares the loss, and its gradient for the outputs, whole and split."""
     count = rows_of(x)
-    if has_mask(outputs) and (len(keras.tree.flatten(outputs)) > 1 or float(_added_losses(model, x))):
+    if has_mask(outputs) and (
+        len(keras.tree.flatten(outputs)) > 1 or float(_added_losses(model, x))
+    ):
         return False  # Its terms would be means over different things.
     if private.weighs_by_sample_weight(model) and sample_weight is not None:
         return False
@@ -113,13 +122,17 @@ def _loss_is_a_mean(model: Any, x: Any, y: Any, sample_weight: Any, outputs: Any
     tensors, rebuild = tensors_of(outputs)
     # A new model's outputs are much alike, which would hide a loss that compares them.
     jittered = [
-        t * ops.convert_to_tensor(rng.uniform(0.3, 1, t.shape), t.dtype) if keras.backend.is_float_dtype(t.dtype) else t
+        t * ops.convert_to_tensor(rng.uniform(0.3, 1, t.shape), t.dtype)
+        if keras.backend.is_float_dtype(t.dtype)
+        else t
         for t in map(ops.stop_gradient, tensors)
     ]
 
     def loss_and_gradient(parts: list[Any]) -> Any:
         def objective(tap: Tap) -> Any:
-            y_pred = rebuild([tap(t * 1) if keras.backend.is_float_dtype(t.dtype) else t for t in jittered])
+            y_pred = rebuild(
+                [tap(t * 1) if keras.backend.is_float_dtype(t.dtype) else t for t in jittered]
+            )
             losses, shares = [], []
             for rows in parts:
                 part = [_rows(nest, rows) for nest in (x, y, y_pred, sample_weight)]

@@ -29,13 +29,21 @@ def _imports(file: Path) -> set[str]:
     return {name for pair in lines for names in pair for name in re.findall(r"\w+", names)}
 
 
-def fit_script(command: Sequence[str], memory: int | None, device: Device | None, allowed: Collection[str], say: Callable[[str], None]) -> int:
+def fit_script(
+    command: Sequence[str],
+    memory: int | None,
+    device: Device | None,
+    allowed: Collection[str],
+    say: Callable[[str], None],
+) -> int:
     def install() -> None:
         try:
             from snugfit.fit.install import fit_all, make_settings
         except (ImportError, AttributeError) as error:
             version = getattr(sys.modules["keras"], "__version__", "of this version")
-            raise SnugfitError(f"Keras {version} can't be fitted ({error}). 3.16 is known to work.") from None
+            raise SnugfitError(
+                f"Keras {version} can't be fitted ({error}). 3.16 is known to work."
+            ) from None
         fit_all(make_settings(memory, device, allowed, say))
 
     when_imported("keras", install)

@@ -31,7 +31,11 @@ def train_step(model: Any, size: int | None, kernels: Sequence[BlockedKernel], d
         factors = [(inputs, upstream * rescale) for inputs, upstream in factors]
     private.track_loss(model, loss + penalty, x)
 
-    found = {id(w): total for w, total in zip(summing.weights, sums, strict=True) if id(w) in summing.used}
+    found = {
+        id(w): total
+        for w, total in zip(summing.weights, sums, strict=True)
+        if id(w) in summing.used
+    }
     gradients = [found.get(id(weight)) for weight in model.trainable_weights]
     # Nothing is updated until every gradient is there, so a step that fails can be repeated.
     with (
@@ -54,18 +58,26 @@ class _Summing:
 
     def add(self, carry: Any, part: Any) -> tuple[Any, Any]:
         objective = partial(self._objective, *part)
-        (loss, share, flat), gradients, upstream = backend().gradients(self.model, objective, self.weights)
+        (loss, share, flat), gradients, upstream = backend().gradients(
+            self.model, objective, self.weights
+        )
         private.clear_losses(self.model)
         y_pred, calls = self._rebuild(flat)
         factors = [
-            kernel.factors([(x, up) for (owner, x), up in zip(calls, upstream, strict=True) if owner == place])
+            kernel.factors(
+                [(x, up) for (owner, x), up in zip(calls, upstream, strict=True) if owner == place]
+            )
             for place, kernel in enumerate(self.kernels)
         ]
-        self.used = {id(w) for w, found in zip(self.weights, gradients, strict=True) if found is not None}
+        self.used = {
+            id(w) for w, found in zip(self.weights, gradients, strict=True) if found is not None
+        }
         sums, losses, shares = carry
         if sums is not None:
             pairs = zip(sums, gradients, strict=True)
-            gradients = [total if one is None else total + private.dense(one) for total, one in pairs]
+            gradients = [
+                total if one is None else total + private.dense(one) for total, one in pairs
+            ]
         return (gradients, losses + loss, shares + share), (y_pred, factors)
 
     def _objective(self, x: Any, y: Any, sample_weight: Any, tap: Tap) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """Remedies outside the step, for how TensorFlow fills its pool before training begins."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +55,9 @@ class PoolKeeper:
             return initializer
         self.settings.notes.append((2 * spec.size, f"{variable.path} was made with no copies"))
         # In a graph, scaling and shifting the random numbers overwrite them.
-        return lambda shape, dtype: tf.function(lambda: initializer(shape, dtype), autograph=False)()
+        return lambda shape, dtype: tf.function(
+            lambda: initializer(shape, dtype), autograph=False
+        )()
 
     def _dataset(self, arrays: Any, stock: Callable[[Any], Any]) -> Any:
         """`stock(arrays)` is Keras's own data set. Given row numbers, it shuffles just as it would."""
@@ -69,7 +70,9 @@ class PoolKeeper:
 
         def rows_of(array: Any, rows: Any) -> Any:
             dtype = keras.config.floatx() if array.dtype.kind == "f" else array.dtype
-            part = tf.numpy_function(lambda r: array[r].astype(dtype), [rows], dtype, stateful=False)
+            part = tf.numpy_function(
+                lambda r: array[r].astype(dtype), [rows], dtype, stateful=False
+            )
             return tf.ensure_shape(part, [rows.shape[0], *array.shape[1:]])
 
         arrays = keras.tree.lists_to_tuples(arrays)

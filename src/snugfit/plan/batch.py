@@ -30,8 +30,12 @@ class Batching:
             axes = [axis for axis, side in enumerate(shape) if side and side % self.traced == 0]
         else:  # The model takes no other batch, so go by where batches usually are.
             has_batch = owner.kind in (Kind.ACTIVATIONS, Kind.WORKSPACE)
-            axes = [a for a, side in enumerate(shape[:2]) if has_batch and side % self.real == 0][:1]
+            axes = [a for a, side in enumerate(shape[:2]) if has_batch and side % self.real == 0][
+                :1
+            ]
         if not (resize := scaling(size, self.traced, len(axes))):
             return Tensor(size, owner)
-        real = (side * self.real // self.traced if a in axes else side for a, side in enumerate(shape))
+        real = (
+            side * self.real // self.traced if a in axes else side for a, side in enumerate(shape)
+        )
         return Tensor(resize(self.real), owner._replace(shape=tuple(real)), resize)

@@ -43,4 +43,6 @@ def timeline(sizing: Sizing, limit: int | None) -> Timeline:
         rows.append(tuple(held.values()))
         start = position + 1
     series = zip(Kind, zip(*rows, strict=True), strict=False)
-    return Timeline(tuple(positions), {k: v for k, v in series if any(v)}, stacked=True, limit=limit)
+    return Timeline(
+        tuple(positions), {k: v for k, v in series if any(v)}, stacked=True, limit=limit
+    )

@@ -64,10 +64,14 @@ class Child:
         if not session.planner.captures:
             if error:
                 return _describe(error, is_ours=False)
-            return f"The script was stopped before it trained, {stopped}." if stopped else NEVER_TRAINS
+            return (
+                f"The script was stopped before it trained, {stopped}." if stopped else NEVER_TRAINS
+            )
         if error:
             last = traceback.format_exception_only(error)[-1].strip()[:200]
-            stopped = f"where the script failed, perhaps for the stand-in results that it got ({last})"
+            stopped = (
+                f"where the script failed, perhaps for the stand-in results that it got ({last})"
+            )
         return session.planner.plan(stopped)
 
     def _hook(self, package: str, framework: str, tested: str) -> None:
@@ -76,7 +80,12 @@ class Child:
             gc.freeze()  # The framework's own objects never go, so collections can skip them.
         except (ImportError, AttributeError) as error:
             version = getattr(sys.modules[framework], "__version__", "this version")
-            self.end(None, SnugfitError(f"{framework} {version} can't be planned ({error}). {tested} is known to work."))
+            self.end(
+                None,
+                SnugfitError(
+                    f"{framework} {version} can't be planned ({error}). {tested} is known to work."
+                ),
+            )
 
     def _note_growth(self) -> None:
         planner = self.session.planner

@@ -56,8 +56,16 @@ class Dataflow:
         """The same step under SGD, which scales each gradient in place and needs nothing else."""
 
         def plain(operation: Operation) -> Operation:
-            kept = [o for o in operation.outputs if not o.tensor or o.tensor.owner.kind is not Kind.OPTIMIZER]
-            return operation if len(kept) == len(operation.outputs) else replace(operation, outputs=kept)
+            kept = [
+                o
+                for o in operation.outputs
+                if not o.tensor or o.tensor.owner.kind is not Kind.OPTIMIZER
+            ]
+            return (
+                operation
+                if len(kept) == len(operation.outputs)
+                else replace(operation, outputs=kept)
+            )
 
         return replace(self, operations=list(map(plain, self.operations)))
 
@@ -98,7 +106,9 @@ class _Run:
 
     def finish(self) -> None:
         given = [self._bind(value, self._new(t), extra=1) for value, t in self.flow.given.items()]
-        self._make_ready(self._as_stored([n for n in self.flow.in_rank_order if not self.waiting[n]]), 0)
+        self._make_ready(
+            self._as_stored([n for n in self.flow.in_rank_order if not self.waiting[n]]), 0
+        )
         if len(self.inline) == 1:
             while (number := self._next(0)) is not None:
                 self._end(number, self._begin(number), 0)

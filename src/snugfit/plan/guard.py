@@ -23,15 +23,35 @@ from snugfit.plan.script import is_users, users_line
 
 JOURNAL = "created"  # In the scratch folder: the paths to remove, each ended by a null byte.
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
-_HARMLESS = ("nvidia-smi", "uname", "hostname", "nproc", "lscpu", "free", "ls", "pwd", "date", "echo")
+_HARMLESS = (
+    "nvidia-smi",
+    "uname",
+    "hostname",
+    "nproc",
+    "lscpu",
+    "free",
+    "ls",
+    "pwd",
+    "date",
+    "echo",
+)
 _HARMLESS_GIT = ("rev-parse", "describe", "status", "log", "diff", "version")
-_DOWNLOADERS = ("get_file", "huggingface_hub", "torchvision", "tensorflow_datasets", "sklearn", "hub.py")
+_DOWNLOADERS = (
+    "get_file",
+    "huggingface_hub",
+    "torchvision",
+    "tensorflow_datasets",
+    "sklearn",
+    "hub.py",
+)
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "KERAS_HOME", "HF_HOME", "TORCH_HOME", "TFDS_DATA_DIR")
 _open = io.open
 
 
 class Guard:
-    def __init__(self, scratch: Path, end: Callable[[str | None, BaseException | None], NoReturn]) -> None:
+    def __init__(
+        self, scratch: Path, end: Callable[[str | None, BaseException | None], NoReturn]
+    ) -> None:
         """`end` finishes the plan and exits, so that no `except` or `finally` in the script runs."""
         self.scratch, self.end = scratch, end
         self.has_stand_ins = False  # Whether hollow weights or made-up results exist yet.
@@ -39,7 +59,12 @@ class Guard:
         caches = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
         here = Path.cwd()
         folders = [path.resolve() for path in (*homes, *caches)]
-        self._open_ground = [scratch, Path("/dev"), Path("/proc"), *(f for f in folders if not here.is_relative_to(f))]
+        self._open_ground = [
+            scratch,
+            Path("/dev"),
+            Path("/proc"),
+            *(f for f in folders if not here.is_relative_to(f)),
+        ]
         self._created: set[Path] = set()
         self._deleted: set[Path] = set()
         self._copies: dict[Path, str] = {}
@@ -62,7 +87,9 @@ class Guard:
         self.end(f"at {line}, where {why}" if line else f"where {why}", None)
 
     def stopper(self, name: str) -> Callable[..., NoReturn]:
-        return lambda *args, **kwargs: self.stop(f"it calls {name}, which would save stand-in values")
+        return lambda *args, **kwargs: self.stop(
+            f"it calls {name}, which would save stand-in values"
+        )
 
     def path_to_write(self, file: Any, keeps_content: bool = False) -> Any:
         """Where a write really goes."""
@@ -185,17 +212,26 @@ def _callers() -> list[Any]:
 def _is_from_script() -> bool:
     """Libraries run programs to learn about the machine."""
     passing_on = (__file__, "subprocess.py", "<frozen os>")
-    return is_users(next(c.co_filename for c in _callers() if not c.co_filename.endswith(passing_on)))
+    return is_users(
+        next(c.co_filename for c in _callers() if not c.co_filename.endswith(passing_on))
+    )
 
 
 def _is_harmless(command: Any) -> bool:
-    words = [os.fsdecode(word) for word in command] if isinstance(command, list | tuple) else ["sh", "-c", os.fsdecode(command)]
+    words = (
+        [os.fsdecode(word) for word in command]
+        if isinstance(command, list | tuple)
+        else ["sh", "-c", os.fsdecode(command)]
+    )
     if words[1:2] == ["-c"] and Path(words[0]).name in ("sh", "bash"):
         if set(words[2]) & set(";&|<>`$\n'\""):
             return False
         words = shlex.split(words[2]) or [""]
     program = Path(words[0]).name
-    return program in _HARMLESS or (program == "git" and words[1:2] and words[1] in _HARMLESS_GIT) is True
+    return (
+        program in _HARMLESS
+        or (program == "git" and words[1:2] and words[1] in _HARMLESS_GIT) is True
+    )
 
 
 def remove_created(scratch: Path) -> None:

@@ -31,7 +31,9 @@ def _tensorflow(guard: Guard) -> None:
         _stop_at(guard, owner, name)
     tf.summary.create_file_writer = lambda *args, **kwargs: tf.summary.create_noop_writer()
     create = tf.io.TFRecordWriter.__init__
-    tf.io.TFRecordWriter.__init__ = lambda self, path, *args, **kwargs: create(self, guard.path_to_write(path), *args, **kwargs)
+    tf.io.TFRecordWriter.__init__ = lambda self, path, *args, **kwargs: create(
+        self, guard.path_to_write(path), *args, **kwargs
+    )
 
 
 def _opened_by_mode(guard: Guard, file_class: Any) -> None:
@@ -49,4 +51,10 @@ def _opened_by_mode(guard: Guard, file_class: Any) -> None:
 def _stop_at(guard: Guard, owner: Any, name: str) -> None:
     save: Callable[..., Any] = getattr(owner, name)
     stop = guard.stopper(f"{owner.__name__.rpartition('_api.v2.')[2]}.{name}")
-    setattr(owner, name, wraps(save)(lambda *args, **kwargs: (stop if guard.has_stand_ins else save)(*args, **kwargs)))
+    setattr(
+        owner,
+        name,
+        wraps(save)(
+            lambda *args, **kwargs: (stop if guard.has_stand_ins else save)(*args, **kwargs)
+        ),
+    )

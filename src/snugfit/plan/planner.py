@@ -44,7 +44,9 @@ class Capture:
     @property
     def error(self) -> float:
         """How far off it may be beyond the usual, as a share."""
-        return _ERROR_WHEN_ROUGH * self.is_rough + _ERROR_PER_DOUBT * min(len(self.doubts), _MOST_DOUBTS)
+        return _ERROR_WHEN_ROUGH * self.is_rough + _ERROR_PER_DOUBT * min(
+            len(self.doubts), _MOST_DOUBTS
+        )
 
 
 class _Saving(NamedTuple):
@@ -119,7 +121,9 @@ class Planner:
             cards_that_fit=self._cards_that_fit(sizing, high, framework) if limit is None else (),
             caveats=self._caveats(),
             stopped=stopped,
-            diagnosis=self._diagnose(sizing, limit, calls[0], most, what_ifs) if limit is not None and not fits else None,
+            diagnosis=self._diagnose(sizing, limit, calls[0], most, what_ifs)
+            if limit is not None and not fits
+            else None,
             timeline=breakdown.timeline(sizing, limit),
         )
 
@@ -156,7 +160,9 @@ class Planner:
             peak, required = baselines[id(original)]
             yield _Saving(change, changes_results, peak - after.peak, required - after.required())
 
-    def _what_ifs(self, sizing: Sizing, required: int, limit: int | None, batch: int | None, most: int | None) -> tuple[WhatIf, ...]:
+    def _what_ifs(
+        self, sizing: Sizing, required: int, limit: int | None, batch: int | None, most: int | None
+    ) -> tuple[WhatIf, ...]:
         def what_if(change: str, changes_results: bool, peak: int, needs: int) -> WhatIf:
             fits = None if limit is None else needs <= limit
             return WhatIf(change, peak, needs, required - needs, fits, changes_results)
@@ -171,14 +177,29 @@ class Planner:
             smaller = sizing.with_batch(batch, size)
             needs = smaller.required(limit if size == most else None)
             found.append(what_if(f"a batch of {size}", True, smaller.peak, needs))
-        return tuple(sorted(found, key=lambda one: (not one.fits, one.changes_results and bool(one.fits), -one.saves_bytes)))
+        return tuple(
+            sorted(
+                found,
+                key=lambda one: (
+                    not one.fits,
+                    one.changes_results and bool(one.fits),
+                    -one.saves_bytes,
+                ),
+            )
+        )
 
     def _cards_that_fit(self, sizing: Sizing, high: int, framework: str) -> tuple[str, ...]:
         if self.target.device == "cpu":
             return ()
-        desktop = [card for card in all_cards() if "GeForce" in card.name and card.capability >= 7.5]
+        desktop = [
+            card for card in all_cards() if "GeForce" in card.name and card.capability >= 7.5
+        ]
         fitting = [
-            [card for card in cards if high <= (limit := pool_limit(card, framework)) and sizing.fits(limit)]
+            [
+                card
+                for card in cards
+                if high <= (limit := pool_limit(card, framework)) and sizing.fits(limit)
+            ]
             for cards in (desktop, rentable_cards())
         ]
         return tuple(map(str, [*fitting[0][:1], *fitting[1][:2]]))
@@ -192,7 +213,9 @@ class Planner:
         ]
         return tuple(filter(None, caveats))
 
-    def _diagnose(self, sizing: Sizing, limit: int, worst: Call, most: int | None, what_ifs: Sequence[WhatIf]) -> Diagnosis:
+    def _diagnose(
+        self, sizing: Sizing, limit: int, worst: Call, most: int | None, what_ifs: Sequence[WhatIf]
+    ) -> Diagnosis:
         card = self.target.card
         incident = sizing.refusal(limit)
         incident = replace(
@@ -200,16 +223,24 @@ class Planner:
             framework=self.captures[0].framework,
             dialect="keras3" if "Keras on Tensor" in self.captures[0].method else None,
             device=Device(card.name if card else None),
-            pool=replace(incident.pool, limit_bytes=limit, peak_bytes=sizing.peak, reserved_bytes=None),
+            pool=replace(
+                incident.pool, limit_bytes=limit, peak_bytes=sizing.peak, reserved_bytes=None
+            ),
             batch_size=worst.batch_size,
             largest_batch=most,
             is_prediction=True,
         )
         diagnosis = diagnose([incident])
         planned = tuple(
-            Fix(f"Try {one.change}: it then needs {format_size(one.required_bytes)}.", one.saves_bytes, one.changes_results)
+            Fix(
+                f"Try {one.change}: it then needs {format_size(one.required_bytes)}.",
+                one.saves_bytes,
+                one.changes_results,
+            )
             for one in what_ifs
             if one.fits
         )
         # Its evidence would be the lines of a dump that nobody has.
-        return replace(diagnosis, evidence=(), source_line=worst.place, fixes=planned + diagnosis.fixes)
+        return replace(
+            diagnosis, evidence=(), source_line=worst.place, fixes=planned + diagnosis.fixes
+        )

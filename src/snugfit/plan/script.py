@@ -21,7 +21,9 @@ def check_script(command: Sequence[str]) -> None:
     if command[0] != "-m" and not Path(command[0]).exists():
         raise InputError(f"There is no script {command[0]!r}.")
     if command[0].lower().endswith((".ipynb", ".r")):
-        raise InputError(f"{command[0]!r} is not a Python script. In a notebook, call snugfit.plan_model.")
+        raise InputError(
+            f"{command[0]!r} is not a Python script. In a notebook, call snugfit.plan_model."
+        )
 
 
 def run_script(command: Sequence[str]) -> None:
@@ -61,7 +63,9 @@ class _Watcher(importlib.abc.MetaPathFinder):
         self.name, self.act = name, act
         self._is_looking = False
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != self.name or self._is_looking:
             return None
         self._is_looking = True

@@ -37,7 +37,14 @@ class Sizing:
         self.traces = [ledger.trace(rebatch) for ledger in ledgers]
 
     @classmethod
-    def of(cls, stages: Sequence[Stage], target: Target, framework: str, growth: bool = False, doubt: float = 0.0) -> "Sizing":
+    def of(
+        cls,
+        stages: Sequence[Stage],
+        target: Target,
+        framework: str,
+        growth: bool = False,
+        doubt: float = 0.0,
+    ) -> "Sizing":
         ledgers = _in_likely_orders(stages, target) if framework == "tensorflow" else [play(stages)]
         return cls(ledgers, target, target.allocator(framework, growth), doubt)
 
@@ -85,7 +92,11 @@ class Sizing:
         """0 where none fits."""
         fitting, failing = (batch, MOST_BATCH + 1) if self.fits(limit) else (0, batch)
         while failing - fitting > 1:
-            trial = min(4 * max(fitting, 1), (fitting + failing) // 2) if fitting else max(1, failing // 4)
+            trial = (
+                min(4 * max(fitting, 1), (fitting + failing) // 2)
+                if fitting
+                else max(1, failing // 4)
+            )
             if self.with_batch(batch, trial).fits(limit):
                 fitting = trial
             else:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from snugfit.devices.cards import Card, find_card
+from snugfit.devices.limits import pool_limit
 from snugfit.devices.nvml import visible_cards
+from snugfit.pool.replay import Allocator
 from snugfit.records.errors import InputError
 from snugfit.records.sizes import GIB, parse_size
-from snugfit.devices.limits import pool_limit
-from snugfit.pool.replay import Allocator
 
 Device = Literal["gpu", "cpu"]
 
@@ -31,21 +31,29 @@ class Target:
             return Allocator("pytorch")
         if self.device == "cpu":
             # Of the three, only TensorFlow has a pool there. It grows, and never collects.
-            return Allocator(growth=framework == "tensorflow" and not self.in_one_piece, name="bfc_cpu_allocator_for_gpu")
+            return Allocator(
+                growth=framework == "tensorflow" and not self.in_one_piece,
+                name="bfc_cpu_allocator_for_gpu",
+            )
         return Allocator(growth=growth, collect_garbage=framework == "tensorflow")
+
 
 def choose_target(gpu: str | None, memory: int | str | None, device: Device | None) -> Target:
     """With neither a card's name nor a limit, the card in this machine, if it has one."""
     if device not in (None, "gpu", "cpu"):
         raise InputError(f"There is no device {device!r}. Choose 'gpu' or 'cpu'.")
     if gpu and (memory is not None or device == "cpu"):
-        raise InputError("A card's name gives the limit, so it goes with no memory size and no CPU.")
+        raise InputError(
+            "A card's name gives the limit, so it goes with no memory size and no CPU."
+        )
     if gpu:
         return Target("gpu", find_card(gpu))
     if memory is not None or device == "cpu":
         return Target(device or "gpu", memory=None if memory is None else parse_size(memory))
     for local in visible_cards()[:1]:
         if total := local.total_bytes:
-            card = Card(local.name or "this card", round(total / GIB), total, local.capability or 8.0)
+            card = Card(
+                local.name or "this card", round(total / GIB), total, local.capability or 8.0
+            )
             return Target("gpu", card, free_bytes=local.free_bytes)
     return Target()

@@ -58,7 +58,9 @@ class CompiledStep:
     def play(self, ledger: Ledger) -> None:
         tensors = [
             Tensor(size, owner, lambda batch, part=part: self._size(part, batch))  # type: ignore[misc]
-            for part, (size, owner) in enumerate(zip(self._known[self._batch], _OWNERS, strict=True))
+            for part, (size, owner) in enumerate(
+                zip(self._known[self._batch], _OWNERS, strict=True)
+            )
         ]
         for _ in range(2):
             Recorded(tensors, [0, 1, 2, ~1]).play(ledger)

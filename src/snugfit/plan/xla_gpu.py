@@ -35,9 +35,15 @@ runtime_version {{ major: 12 minor: 9 }}
 def main(capability: str) -> None:
     jax.devices()  # This loads the plugin.
     # TensorFlow leaves copies in a dialect that JAX can't parse.
-    text = re.sub(r"mhlo\.copy (%\S+) : (tensor<[^>]*>)", r"stablehlo.reshape \1 : (\2) -> \2", sys.stdin.read())
+    text = re.sub(
+        r"mhlo\.copy (%\S+) : (tensor<[^>]*>)",
+        r"stablehlo.reshape \1 : (\2) -> \2",
+        sys.stdin.read(),
+    )
     card = _CARD.format(*capability.split("."))
-    [device] = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1").devices
+    [device] = topologies.get_topology_desc(
+        platform="cuda", target_config=card, topology="1x1x1"
+    ).devices
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
     options = compiler.get_compile_options(1, 1, device_assignment=np.array([[device]]))

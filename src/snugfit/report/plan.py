@@ -21,7 +21,9 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
     yield columns(wording.plan_figures(plan), right=[1])
     yield plain("\n" + "\n".join(wording.plan_remarks(plan)))
     if diagnosis := plan.diagnosis:
-        yield plain(f"\n{diagnosis.summary}", "bold") + plain(f"  [{diagnosis.cause}]", "not bold dim")
+        yield plain(f"\n{diagnosis.summary}", "bold") + plain(
+            f"  [{diagnosis.cause}]", "not bold dim"
+        )
         yield from heap_view(diagnosis)
         if not any(what_if.fits for what_if in plan.what_ifs):
             yield from (plain(wording.fix_text(fix)) for fix in diagnosis.fixes[:1])

@@ -131,7 +131,9 @@ def plan_verdict(plan: Plan) -> str:
     room = f"{size(plan.limit_bytes)} on {plan.card}" if plan.card else size(plan.limit_bytes)
     outcome = "It fits" if plan.fits else "It does not fit"
     if plan.borderline:
-        outcome = "Borderline, and likely to fit" if plan.fits else "Borderline, and unlikely to fit"
+        outcome = (
+            "Borderline, and likely to fit" if plan.fits else "Borderline, and unlikely to fit"
+        )
     return f"{outcome}: {needs}, and the pool has {room}."
 
 
@@ -140,7 +142,11 @@ def plan_figures(plan: Plan) -> list[tuple[str, str, str]]:
     low, high = map(size, plan.range_bytes)
     rows = [
         ("Tensors", plan.peak_bytes, ", ".join(kinds)),
-        ("Fragmentation", plan.fragmentation_bytes, "holes, padding, and the order that threads take"),
+        (
+            "Fragmentation",
+            plan.fragmentation_bytes,
+            "holes, padding, and the order that threads take",
+        ),
         ("Workspace", plan.workspace_bytes or None, "an allowance for libraries and for doubt"),
         ("Needed", plan.required_bytes, f"an estimate, from {low} to {high}"),
         ("Context", plan.context_bytes, "outside the pool: CUDA, and the framework's reserve"),
@@ -160,7 +166,10 @@ def plan_remarks(plan: Plan) -> list[str]:
         most == 0 and "No batch size fits.",
         most and f"The largest batch that fits is {most}.",
         plan.cards_that_fit and f"The smallest cards that fit: {', '.join(plan.cards_that_fit)}.",
-        plan.limit_bytes is None and plan.device == "gpu" and not plan.cards_that_fit and "No single card fits.",
+        plan.limit_bytes is None
+        and plan.device == "gpu"
+        and not plan.cards_that_fit
+        and "No single card fits.",
         *plan.caveats,
         plan.stopped and f"Planning stopped {plan.stopped}. It covered {covered}.",
     ]

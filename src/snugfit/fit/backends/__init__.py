@@ -18,10 +18,18 @@ class Backend(Protocol):
     ) -> tuple[Any, list[Any], list[Any]]:
         """`objective` gives a loss and more. Returns the more, and the weights' and taps' gradients."""
 
-    def scan(self, model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+    def scan(
+        self, model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any
+    ) -> tuple[Any, Any]:
         """Runs `body(carry, item)` along the first axis, strictly in turn, and stacks its outputs."""
 
-    def update_rows(self, variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+    def update_rows(
+        self,
+        variables: Sequence[Any],
+        starts: range,
+        rows: int,
+        change: Callable[[Any, list[Any]], list[Any]],
+    ) -> None:
         """Replaces each block of the variables' rows with `change(start, blocks)`, in place."""
 
     def only_after(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:

@@ -7,7 +7,6 @@ from typing import Any
 from unittest.mock import patch
 
 import jax
-import keras
 
 from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
@@ -28,7 +27,9 @@ def _changing(model: Any) -> list[Any]:
     return [*model.non_trainable_variables, *model.metrics_variables]
 
 
-def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+def gradients(
+    model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]
+) -> tuple[Any, list[Any], list[Any]]:
     changing, nudges = _changing(model), []
 
     def pure(values: list[Any], tap: Tap) -> Any:
@@ -52,7 +53,9 @@ def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: 
     return more, *found
 
 
-def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+def scan(
+    model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any
+) -> tuple[Any, Any]:
     changing = _changing(model)
 
     def turn(carried: Any, item: Any) -> Any:
@@ -65,11 +68,18 @@ def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, it
     return carry, outputs
 
 
-def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+def update_rows(
+    variables: Sequence[Any],
+    starts: range,
+    rows: int,
+    change: Callable[[Any, list[Any]], list[Any]],
+) -> None:
     def turn(number: Any, wholes: list[Any]) -> list[Any]:
         start = starts.start + number * starts.step
         with private.inner_scope([], []):
-            blocks = change(start, [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes])
+            blocks = change(
+                start, [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes]
+            )
         pairs = zip(wholes, blocks, strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(one, block, start, 0) for one, block in pairs]
 
@@ -82,7 +92,9 @@ def only_after(tensors: Sequence[Any]) -> Any:
 
 def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
     with patch("warnings.warn"):  # Of the gradients that are None.
-        updated, slots = optimizer.stateless_apply(_values(optimizer.variables), gradients, _values(weights))
+        updated, slots = optimizer.stateless_apply(
+            _values(optimizer.variables), gradients, _values(weights)
+        )
     _assign([*weights, *optimizer.variables], [*updated, *slots])
 
 
@@ -90,7 +102,9 @@ def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:
     def train_step(state: Any, data: Any) -> Any:
         groups = [model.trainable_variables, model.non_trainable_variables]
         groups += [model.optimizer.variables, model.metrics_variables]
-        with private.inner_scope([v for group in groups for v in group], [v for group in state for v in group]):
+        with private.inner_scope(
+            [v for group in groups for v in group], [v for group in state for v in group]
+        ):
             return step(data), tuple(map(_values, groups))
 
     return train_step

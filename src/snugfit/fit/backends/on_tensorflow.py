@@ -17,7 +17,9 @@ _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 _SAMPLED = 2048
 
 
-def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+def gradients(
+    model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]
+) -> tuple[Any, list[Any], list[Any]]:
     tapped = []
 
     def tap(tensor: Any) -> Any:
@@ -30,26 +32,44 @@ def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: 
     return more, *tape.gradient(loss, [list(weights), tapped])
 
 
-def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+def scan(
+    model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any
+) -> tuple[Any, Any]:
     count = tf.nest.flatten(items)[0].shape[0]
 
     def turn(number: Any, carry: Any, lists: Any) -> Any:
         carry, outputs = body(carry, tf.nest.map_structure(lambda item: item[number], items))
         flat = tf.nest.flatten(outputs)
-        return number + 1, carry, [one.write(number, out) for one, out in zip(lists, flat, strict=True)]
+        return (
+            number + 1,
+            carry,
+            [one.write(number, out) for one, out in zip(lists, flat, strict=True)],
+        )
 
     # The lists' types must be known beforehand, which takes a trace of their own.
     first = tf.nest.map_structure(lambda item: item[0], items)
     outputs = tf_private.output_specs(lambda: body(carry, first)[1])
-    lists = [tf.TensorArray(out.dtype, count, element_shape=out.shape) for out in tf.nest.flatten(outputs)]
+    lists = [
+        tf.TensorArray(out.dtype, count, element_shape=out.shape)
+        for out in tf.nest.flatten(outputs)
+    ]
     _, carry, lists = tf.while_loop(
-        lambda number, *_: number < count, turn, (0, carry, lists), parallel_iterations=1, maximum_iterations=count
+        lambda number, *_: number < count,
+        turn,
+        (0, carry, lists),
+        parallel_iterations=1,
+        maximum_iterations=count,
     )
     stacked = [tf.ensure_shape(one.stack(), [count, *one.element_shape]) for one in lists]
     return carry, tf.nest.pack_sequence_as(outputs, stacked)
 
 
-def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+def update_rows(
+    variables: Sequence[Any],
+    starts: range,
+    rows: int,
+    change: Callable[[Any, list[Any]], list[Any]],
+) -> None:
     stores = [private.backend_variable(variable) for variable in variables]
 
     def turn(start: Any) -> tuple[Any]:
@@ -61,10 +81,18 @@ def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Call
             places = start + tf.range(rows)
             blocks = [store.sparse_read(places) for store in stores]
             for store, block in zip(stores, change(start, blocks), strict=True):
-                tf.raw_ops.ResourceScatterUpdate(resource=store.handle, indices=places, updates=block)
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=store.handle, indices=places, updates=block
+                )
         return (start + starts.step,)
 
-    tf.while_loop(lambda start: start < starts.stop, turn, (starts.start,), parallel_iterations=1, maximum_iterations=len(starts))
+    tf.while_loop(
+        lambda start: start < starts.stop,
+        turn,
+        (starts.start,),
+        parallel_iterations=1,
+        maximum_iterations=len(starts),
+    )
     if not tf_private.is_compiling():
         for store in stores:  # After a scatter, every read would otherwise copy the whole variable.
             tf.raw_ops.DisableCopyOnRead(resource=store.handle)
@@ -75,7 +103,9 @@ def only_after(tensors: Sequence[Any]) -> Any:
 
 
 def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
-    optimizer.apply_gradients([pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None])
+    optimizer.apply_gradients(
+        [pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None]
+    )
 
 
 def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:

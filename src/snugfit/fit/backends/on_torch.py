@@ -15,7 +15,9 @@ OUT_OF_MEMORY = torch.OutOfMemoryError
 _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 
 
-def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+def gradients(
+    model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]
+) -> tuple[Any, list[Any], list[Any]]:
     tapped = []
 
     def tap(tensor: Any) -> Any:
@@ -24,12 +26,18 @@ def gradients(model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: 
 
     with torch.enable_grad():
         loss, more = objective(tap)
-    found = torch.autograd.grad(loss, [*(weight.value for weight in weights), *tapped], allow_unused=True)
-    more = keras.tree.map_structure(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, more)
+    found = torch.autograd.grad(
+        loss, [*(weight.value for weight in weights), *tapped], allow_unused=True
+    )
+    more = keras.tree.map_structure(
+        lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, more
+    )
     return more, list(found[: len(weights)]), list(found[len(weights) :])
 
 
-def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
+def scan(
+    model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any
+) -> tuple[Any, Any]:
     outputs = []
     for number in range(len(keras.tree.flatten(items)[0])):
         carry, output = body(carry, keras.tree.map_structure(lambda item: item[number], items))  # noqa: B023
@@ -37,9 +45,16 @@ def scan(model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, it
     return carry, keras.tree.map_structure(lambda *parts: torch.stack(parts), *outputs)
 
 
-def update_rows(variables: Sequence[Any], starts: range, rows: int, change: Callable[[Any, list[Any]], list[Any]]) -> None:
+def update_rows(
+    variables: Sequence[Any],
+    starts: range,
+    rows: int,
+    change: Callable[[Any, list[Any]], list[Any]],
+) -> None:
     for start in starts:
-        blocks = [private.backend_variable(variable)[start : start + rows] for variable in variables]
+        blocks = [
+            private.backend_variable(variable)[start : start + rows] for variable in variables
+        ]
         for block, changed in zip(blocks, change(start, blocks), strict=True):
             block.copy_(changed)
 

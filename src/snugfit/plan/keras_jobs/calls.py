@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
+from snugfit.plan.dataflow import Dataflow
 from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.keras_jobs.steps import Spec, Traced, Verb
 from snugfit.plan.keras_jobs.variants import Variant, variants
-from snugfit.plan.dataflow import Dataflow
 from snugfit.plan.ledger import Calling, Hold, Release, Stage, Tensor, scaling
 from snugfit.plan.planner import Alternative, Capture
 from snugfit.plan.target import Target
@@ -37,7 +37,12 @@ def feed_of(x: Any, y: Any = None, sample_weight: Any = None, **options: Any) ->
     """Takes a few batches, so it uses up the start of a generator."""
     adapter = private.get_data_adapter(x, y, sample_weight, shuffle=False, **options)
     is_arrays = private.holds_arrays(adapter)
-    seen = list(map(steps.describe, islice(adapter.get_numpy_iterator(), 1 if is_arrays else _BATCHES_SAMPLED)))
+    seen = list(
+        map(
+            steps.describe,
+            islice(adapter.get_numpy_iterator(), 1 if is_arrays else _BATCHES_SAMPLED),
+        )
+    )
     if not seen:
         raise SnugfitError("The script's data set gave no batches.")
     largest = keras.tree.map_structure(_largest, *seen)
@@ -55,7 +60,9 @@ def _largest(*specs: Spec | None) -> Spec | None:
     return Spec(tuple(map(max, zip(*(spec.shape for spec in present), strict=True))), dtype)
 
 
-def capture(model: Any, verb: Verb, feed: Feed, call: Call, target: Target, held: tuple[Hold, ...] = ()) -> Capture:
+def capture(
+    model: Any, verb: Verb, feed: Feed, call: Call, target: Target, held: tuple[Hold, ...] = ()
+) -> Capture:
     """`held` is data that stays on the device for the length of the call."""
     tracer = steps.tracer()
     batch = per_replica(model, feed.batch)
@@ -77,12 +84,23 @@ def capture(model: Any, verb: Verb, feed: Feed, call: Call, target: Target, held
                 changed = after(variant)
             except Exception:
                 continue  # The model does not allow it, so it is not offered.
-            yield Alternative(variant.change, variant.changes_results, calling(changed), variant.without)
+            yield Alternative(
+                variant.change, variant.changes_results, calling(changed), variant.without
+            )
 
     traced = tracer.trace(model, verb, batch, target, any_batch=True)
     if feed.varies:
-        traced.doubts.append(f"the length of the data, of which {_BATCHES_SAMPLED} batches were seen")
-    return Capture(calling(traced), tracer.FRAMEWORK, traced.method, traced.doubts, traced.is_rough, alternatives)
+        traced.doubts.append(
+            f"the length of the data, of which {_BATCHES_SAMPLED} batches were seen"
+        )
+    return Capture(
+        calling(traced),
+        tracer.FRAMEWORK,
+        traced.method,
+        traced.doubts,
+        traced.is_rough,
+        alternatives,
+    )
 
 
 def per_replica(model: Any, batch: Any) -> Any:
@@ -96,7 +114,12 @@ def data_on_device(feed: Feed) -> tuple[Hold, ...]:
     if keras.config.backend() != "tensorflow":
         return ()
     return tuple(
-        Hold(object(), Tensor(spec.size, Owner(Kind.DATA, "the arrays given to Keras", spec.shape, spec.dtype)))
+        Hold(
+            object(),
+            Tensor(
+                spec.size, Owner(Kind.DATA, "the arrays given to Keras", spec.shape, spec.dtype)
+            ),
+        )
         for spec in feed.whole_arrays
     )
 
@@ -122,6 +145,14 @@ def _predictions(model: Any, verb: Verb, feed: Feed) -> Iterator[Hold]:
 def predictions(model: Any, feed: Feed) -> Any:
     """The Specs of what `predict` returns."""
     x, _, _ = keras.utils.unpack_x_y_sample_weight(feed.batch)
-    outputs = model.compute_output_spec(steps.map_specs(lambda s: keras.KerasTensor(s.shape, s.dtype), x))
-    rows = feed.whole_arrays[0].shape[0] if feed.whole_arrays else steps.batch_size(x) * (feed.batches or 1)
-    return steps.map_specs(lambda out: Spec((rows, *(n or 1 for n in out.shape[1:])), out.dtype), outputs)
+    outputs = model.compute_output_spec(
+        steps.map_specs(lambda s: keras.KerasTensor(s.shape, s.dtype), x)
+    )
+    rows = (
+        feed.whole_arrays[0].shape[0]
+        if feed.whole_arrays
+        else steps.batch_size(x) * (feed.batches or 1)
+    )
+    return steps.map_specs(
+        lambda out: Spec((rows, *(n or 1 for n in out.shape[1:])), out.dtype), outputs
+    )

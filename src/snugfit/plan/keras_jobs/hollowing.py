@@ -50,7 +50,9 @@ def _purpose() -> tuple[Kind, str | None]:
     while frame := frame.f_back:  # type: ignore[assignment]
         if frame.f_code.co_name == "add_variable_from_reference":
             reference = frame.f_locals["reference_variable"]
-            return Kind.OPTIMIZER, steps.layer_name(reference) if hasattr(reference, "path") else None
+            return Kind.OPTIMIZER, steps.layer_name(reference) if hasattr(
+                reference, "path"
+            ) else None
         if frame.f_code.co_name == "add_weight":
             break
     return Kind.WEIGHTS, None

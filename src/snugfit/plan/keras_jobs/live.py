@@ -23,7 +23,11 @@ _DEFAULT_BATCH = 32
 def plan_live_model(model: Any, x: Any, y: Any, batch_size: int | None, target: Target) -> Plan:
     if not isinstance(model, keras.Model) or not model.compiled:
         raise InputError("Give a Keras 3 model that has been compiled.")
-    feed = _feed_of_model(model, batch_size) if x is None else calls.feed_of(x, y, batch_size=batch_size)
+    feed = (
+        _feed_of_model(model, batch_size)
+        if x is None
+        else calls.feed_of(x, y, batch_size=batch_size)
+    )
     private.build_for(model, feed.batch, "test")
     planner = Planner(target)
     with stand_in_optimizer(model):
@@ -66,7 +70,10 @@ def _feed_of_model(model: Any, batch_size: int | None) -> calls.Feed:
     if graph is None or any(None in tensor.shape[1:] for tensor in graph.inputs):
         raise InputError("This model does not state its inputs' shapes. Pass some data as well.")
     rows = batch_size or _DEFAULT_BATCH
-    x, y = (steps.map_specs(lambda t: Spec((rows, *t.shape[1:]), t.dtype), side) for side in (graph.input, graph.output))
+    x, y = (
+        steps.map_specs(lambda t: Spec((rows, *t.shape[1:]), t.dtype), side)
+        for side in (graph.input, graph.output)
+    )
     if "sparse" in str(getattr(model.loss, "name", model.loss)):
         y = steps.map_specs(lambda spec: Spec(spec.shape[:-1], "int32"), y)
     return calls.Feed((x[0] if isinstance(x, list) and len(x) == 1 else x, y))

@@ -48,7 +48,9 @@ def _compile(model: Any, verb: Verb, batch: Any, gpu: Target | None, size: int) 
         function = jax.jit(lambda *arguments: step(*arguments)[0])
     traced = function.trace(state, steps.map_specs(_abstract, batch))
     if gpu:
-        return xla.compile_stablehlo(traced.lower(lowering_platforms=("cuda",)).as_text(), gpu, inputs)
+        return xla.compile_stablehlo(
+            traced.lower(lowering_platforms=("cuda",)).as_text(), gpu, inputs
+        )
     stats = traced.lower().compile().memory_analysis()
     outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
     return xla.Footprint(inputs, stats.temp_size_in_bytes, outputs)

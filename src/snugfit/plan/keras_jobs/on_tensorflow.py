@@ -64,7 +64,9 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
     if compiled and (target.device == "cpu" or xla.can_compile_for(target)):
         measure = partial(_compile, step, batch, target)
         stage = xla.CompiledStep(measure, steps.batch_size(batch))
-        return Traced(stage, f"Keras on TensorFlow, compiled by XLA for the {target.device.upper()}")
+        return Traced(
+            stage, f"Keras on TensorFlow, compiled by XLA for the {target.device.upper()}"
+        )
 
     def attempt(batch: Any, batching: Batching) -> Traced:
         with _without_small_updates(model):
@@ -132,7 +134,10 @@ def _without_small_updates(model: Any) -> Iterator[None]:
     sizes = sorted(math.prod(weight.shape) for weight in model.trainable_variables)
 
     def update_large(gradient: Any, variable: Any, learning_rate: Any) -> Any:
-        if variable.shape.num_elements() > sizes[-_UPDATES_FOLLOWED] or variable.shape.num_elements() == sizes[-1]:
+        if (
+            variable.shape.num_elements() > sizes[-_UPDATES_FOLLOWED]
+            or variable.shape.num_elements() == sizes[-1]
+        ):
             return update(gradient, variable, learning_rate)
         return optimizer.assign_sub(variable, gradient)
 
@@ -144,8 +149,12 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
     graph = function.graph
     keys = private.variable_keys(model)
     variables = {id(variable.handle): variable for variable in graph.variables}
-    arguments = [(tuple(out.shape) if out.shape.rank else (), out.dtype, None) for out in graph.inputs]
-    for place, outside in enumerate(function.captured_inputs, len(arguments) - len(function.captured_inputs)):
+    arguments = [
+        (tuple(out.shape) if out.shape.rank else (), out.dtype, None) for out in graph.inputs
+    ]
+    for place, outside in enumerate(
+        function.captured_inputs, len(arguments) - len(function.captured_inputs)
+    ):
         if (variable := variables.get(id(outside))) is not None:
             key = keys.get(id(outside), ("elsewhere", id(outside)))
             arguments[place] = (tuple(variable.shape), variable.dtype, key)
@@ -158,7 +167,9 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         batching,
         target.device == "gpu",
     )
-    Unroller(tf_private.optimized_graph(function, _hollow(batch), _is_deep(model)), interpreter).run()
+    Unroller(
+        tf_private.optimized_graph(function, _hollow(batch), _is_deep(model)), interpreter
+    ).run()
     flow = Dataflow(
         interpreter.operations,
         interpreter.value_count,
@@ -183,7 +194,11 @@ def _compile(step: Callable[[Any], Any], batch: Any, target: Target, size: int) 
     fresh = [
         allocation
         for allocation in assignment.buffer_allocations
-        if not (allocation.is_entry_computation_parameter or allocation.is_constant or allocation.is_thread_local)
+        if not (
+            allocation.is_entry_computation_parameter
+            or allocation.is_constant
+            or allocation.is_thread_local
+        )
     ]
     outputs = sum(allocation.size for allocation in fresh if allocation.maybe_live_out)
     return xla.Footprint(inputs, sum(allocation.size for allocation in fresh) - outputs, outputs)

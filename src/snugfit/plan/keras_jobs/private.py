@@ -15,7 +15,6 @@ import numpy as np
 from keras.src import backend
 from keras.src.backend.common import global_state, masking
 from keras.src.backend.common.autocast_scope import AutocastScope
-
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses.loss import unscale_loss_for_distribution
 from keras.src.trainers import data_adapters
@@ -29,7 +28,11 @@ train_validation_split = array_slicing.train_validation_split
 FILE_UTILS = file_utils
 APPLY_GRADIENTS = "_backend_apply_gradients"
 GRAPH_RUNNER = "_run_through_graph"
-SAVERS = [(keras.saving, "save_model"), (keras.saving, "save_weights"), (keras.models, "save_model")]
+SAVERS = [
+    (keras.saving, "save_model"),
+    (keras.saving, "save_weights"),
+    (keras.models, "save_model"),
+]
 get_keras_mask, set_keras_mask = masking.get_keras_mask, masking.set_keras_mask
 
 
@@ -263,7 +266,11 @@ def slots_of(optimizer: Any, weight: Any) -> list[Any]:
     """An optimizer keeps each kind of slot in a list, with an entry for each weight."""
     place, count = optimizer._get_variable_index(weight), len(optimizer._trainable_variables)
     own = {id(variable) for variable in optimizer.variables}
-    lists = [one for name, one in sorted(vars(optimizer).items()) if name != "_variables" and isinstance(one, list) and len(one) == count]
+    lists = [
+        one
+        for name, one in sorted(vars(optimizer).items())
+        if name != "_variables" and isinstance(one, list) and len(one) == count
+    ]
     return [one[place] for one in lists if id(one[place]) in own]
 
 

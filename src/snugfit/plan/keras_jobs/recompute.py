@@ -31,10 +31,16 @@ def recomputing(model: Any, pieces: int, kept: Sequence[Any] = ()) -> Iterator[N
         yield
 
 
-def _replacements(model: Any, pieces: int, kept: Sequence[Any]) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def _replacements(
+    model: Any, pieces: int, kept: Sequence[Any]
+) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     if graph := private.graph_of(model):
         nodes = private.nodes_in_order(graph)
-        yield graph, private.GRAPH_RUNNER, partial(_run_graph, graph, _cut(graph, nodes, pieces, kept))
+        yield (
+            graph,
+            private.GRAPH_RUNNER,
+            partial(_run_graph, graph, _cut(graph, nodes, pieces, kept)),
+        )
         children = [node.operation for node in nodes if _is_large_model(node, nodes)]
     else:
         blocks = [layer for layer in private.children_of(model) if private.children_of(layer)]
@@ -70,7 +76,9 @@ def _weight(node: Any) -> int:
     return own + 4 * sum(map(_size, node.input_tensors)) * len(inner)
 
 
-def _cut(graph: Any, nodes: list[Any], pieces: int, kept: Sequence[Any]) -> list[tuple[list[Any], bool]]:
+def _cut(
+    graph: Any, nodes: list[Any], pieces: int, kept: Sequence[Any]
+) -> list[tuple[list[Any], bool]]:
     """Stretches of even weight, parted where little crosses, and whether each is recomputed."""
     reached = list(accumulate(map(_weight, nodes)))
     last_use = {id(t): place for place, node in enumerate(nodes) for t in node.input_tensors}
@@ -97,9 +105,13 @@ def _cut(graph: Any, nodes: list[Any], pieces: int, kept: Sequence[Any]) -> list
 def _run_graph(graph: Any, stretches: list[tuple[list[Any], bool]], inputs: Any) -> Any:
     tensors = {id(x): y for x, y in zip(graph.inputs, keras.tree.flatten(inputs), strict=True)}
     for number, (nodes, is_recomputed) in enumerate(stretches):
-        later = [t for rest, _ in stretches[number + 1 :] for node in rest for t in node.input_tensors]
+        later = [
+            t for rest, _ in stretches[number + 1 :] for node in rest for t in node.input_tensors
+        ]
         needed = {id(tensor) for tensor in (*later, *graph.outputs)}
-        given = {id(t): tensors[id(t)] for node in nodes for t in node.input_tensors if id(t) in tensors}
+        given = {
+            id(t): tensors[id(t)] for node in nodes for t in node.input_tensors if id(t) in tensors
+        }
         run = partial(_run_nodes, nodes, needed)
         layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
         tensors |= checkpointed(run, layers, given) if is_recomputed and layers else run(given)
@@ -135,7 +147,9 @@ def checkpointed(run: Callable[[Any], Any], layers: list[Any], given: Any) -> An
             before = [scope.get_current_value(variable) for variable in changing]
             outputs = run(rebuild_given(list(tensors)))
         after = [scope.get_current_value(variable) for variable in changing]
-        updates = {n: new for n, (old, new) in enumerate(zip(before, after, strict=True)) if new is not old}
+        updates = {
+            n: new for n, (old, new) in enumerate(zip(before, after, strict=True)) if new is not old
+        }
         result, rebuild = tensors_of((outputs, updates, scope.losses))
         rebuild_result.append(rebuild)
         return result

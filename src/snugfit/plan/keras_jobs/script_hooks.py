@@ -22,7 +22,14 @@ def install(session: Session) -> None:
     hollow_out(session)
     keras.config.disable_traceback_filtering()  # It is slow, and the planner shortens them itself.
     stand_ins = _StandIns(session)
-    for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
+    for name in (
+        "fit",
+        "evaluate",
+        "predict",
+        "train_on_batch",
+        "test_on_batch",
+        "predict_on_batch",
+    ):
         setattr(keras.Model, name, _replacing(getattr(keras.Model, name), getattr(stand_ins, name)))
     for name in ("save", "save_weights", "export"):
         setattr(keras.Model, name, session.guard.stopper(f"Model.{name}"))
@@ -70,7 +77,9 @@ class _StandIns:
         validation = given["validation_data"]
         if given["validation_split"] and validation is None:
             data, validation = private.train_validation_split(data, given["validation_split"])
-        feed = calls.feed_of(*data, batch_size=given["batch_size"], class_weight=given["class_weight"])
+        feed = calls.feed_of(
+            *data, batch_size=given["batch_size"], class_weight=given["class_weight"]
+        )
         held = self._plan(model, "train", "fit", feed)
         names = list(self._logs(model))
         if validation is not None:
@@ -87,7 +96,9 @@ class _StandIns:
         return history
 
     def evaluate(self, model: Any, given: dict[str, Any]) -> Any:
-        feed = calls.feed_of(given["x"], given["y"], given["sample_weight"], batch_size=given["batch_size"])
+        feed = calls.feed_of(
+            given["x"], given["y"], given["sample_weight"], batch_size=given["batch_size"]
+        )
         self._plan(model, "test", "evaluate", feed)
         return self._results(model, given)
 
@@ -109,7 +120,9 @@ class _StandIns:
         self._plan(model, "predict", "predict_on_batch", feed := _one_batch(given))
         return _zeros(model, feed)
 
-    def _plan(self, model: Any, verb: Verb, name: str, feed: calls.Feed, held: tuple[Hold, ...] = ()) -> tuple[Hold, ...]:
+    def _plan(
+        self, model: Any, verb: Verb, name: str, feed: calls.Feed, held: tuple[Hold, ...] = ()
+    ) -> tuple[Hold, ...]:
         session = self.session
         if verb != "predict":
             private.require_compiled(model, name)
@@ -132,9 +145,17 @@ class _StandIns:
 
 def _one_batch(given: dict[str, Any]) -> calls.Feed:
     rows = len(keras.tree.flatten(given["x"])[0])
-    feed = calls.feed_of(given["x"], given.get("y"), given.get("sample_weight"), batch_size=rows, class_weight=given.get("class_weight"))
+    feed = calls.feed_of(
+        given["x"],
+        given.get("y"),
+        given.get("sample_weight"),
+        batch_size=rows,
+        class_weight=given.get("class_weight"),
+    )
     return calls.Feed(feed.batch, 1)
 
 
 def _zeros(model: Any, feed: calls.Feed) -> Any:
-    return steps.map_specs(lambda spec: np.zeros(spec.shape, spec.dtype), calls.predictions(model, feed))
+    return steps.map_specs(
+        lambda spec: np.zeros(spec.shape, spec.dtype), calls.predictions(model, feed)
+    )

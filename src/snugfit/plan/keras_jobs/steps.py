@@ -73,9 +73,13 @@ def describe(batch: Any) -> Any:
 
     def spec(array: Any) -> Spec:
         if None in tuple(array.shape) or "Sparse" in type(array).__name__:
-            raise SnugfitError("Ragged and sparse inputs can't be planned. Pad them to dense arrays.")
+            raise SnugfitError(
+                "Ragged and sparse inputs can't be planned. Pad them to dense arrays."
+            )
         kind = getattr(array.dtype, "kind", "")
-        dtype = "string" if kind in ("U", "S", "O") else keras.backend.standardize_dtype(array.dtype)
+        dtype = (
+            "string" if kind in ("U", "S", "O") else keras.backend.standardize_dtype(array.dtype)
+        )
         return Spec(tuple(map(int, array.shape)), dtype)
 
     return map_specs(spec, batch)
@@ -92,7 +96,9 @@ def resized(batch: Any, size: int) -> Any:
     )
 
 
-def at_telltale_batch(model: Any, batch: Any, attempt: Callable[[Any, Batching], Traced], any_batch: bool) -> Traced:
+def at_telltale_batch(
+    model: Any, batch: Any, attempt: Callable[[Any, Batching], Traced], any_batch: bool
+) -> Traced:
     real = batch_size(batch)
     if any_batch:
         sides = [side for spec in specs(batch) for side in spec.shape[1:]]

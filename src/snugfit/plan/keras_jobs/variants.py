@@ -35,7 +35,9 @@ def mixed_precision(model: Any) -> Iterator[None]:
     """In bfloat16, which takes what float16 does and needs no loss scaling."""
     with ExitStack() as stack:
         for layer in steps.layers_of(model):
-            if layer.dtype_policy.name == "float32" and not isinstance(layer, keras.layers.InputLayer):
+            if layer.dtype_policy.name == "float32" and not isinstance(
+                layer, keras.layers.InputLayer
+            ):
                 stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
                 layer.dtype_policy = "mixed_bfloat16"
         yield
@@ -44,7 +46,9 @@ def mixed_precision(model: Any) -> Iterator[None]:
 @contextmanager
 def plain_optimizer(model: Any) -> Iterator[None]:
     with private.variable_scope(model):
-        optimizer = keras.optimizers.SGD(float(keras.ops.convert_to_numpy(model.optimizer.learning_rate)))
+        optimizer = keras.optimizers.SGD(
+            float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
+        )
         optimizer.build(model.trainable_variables)
     with patch.dict(vars(model), optimizer=optimizer):
         yield

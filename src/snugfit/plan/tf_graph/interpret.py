@@ -15,7 +15,16 @@ from snugfit.plan.tf_graph.values import Inference, Result, Shape, Value, is_kno
 from snugfit.records.heap import Kind, Owner
 
 _PASSES_ON = kernels.VIEWS - {"Reshape", "Squeeze", "ExpandDims", "Bitcast"}
-_PASSES_ON |= {"_Retval", "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "IdentityN"}
+_PASSES_ON |= {
+    "_Retval",
+    "Switch",
+    "Merge",
+    "Enter",
+    "Exit",
+    "NextIteration",
+    "LoopCond",
+    "IdentityN",
+}
 _PASSES_ON |= {"Assign", "AssignAdd", "DestroyTemporaryVariable"}  # A sum made in one buffer.
 
 
@@ -39,16 +48,28 @@ class Interpreter:
         self._weight_shapes = {shape for shape, _, key in self.arguments if key is not None}
         self._copied_on_read: set[Hashable] = set()
 
-    def fire(self, number: int, node: Any, inputs: list[Value], after: list[int]) -> tuple[int, list[Value]]:
+    def fire(
+        self, number: int, node: Any, inputs: list[Value], after: list[int]
+    ) -> tuple[int, list[Value]]:
         op = node.op
-        operation = Operation([v.number for v in inputs], after, fed_by=len(inputs), rank=number, is_cheap=op in kernels.CHEAP)
+        operation = Operation(
+            [v.number for v in inputs],
+            after,
+            fed_by=len(inputs),
+            rank=number,
+            is_cheap=op in kernels.CHEAP,
+        )
         self.operations.append(operation)
         if number not in self._facts:
             self._facts[number] = self._facts_of(node)
         attributes, layer, kind = self._facts[number]
-        firing = Firing(self, operation, layer or next((v.layer for v in inputs if v.layer), ""), kind)
+        firing = Firing(
+            self, operation, layer or next((v.layer for v in inputs if v.layer), ""), kind
+        )
         if op in _PASSES_ON:
-            outputs = [firing.view(value) for value in (inputs if op == "IdentityN" else inputs[:1])]
+            outputs = [
+                firing.view(value) for value in (inputs if op == "IdentityN" else inputs[:1])
+            ]
             if op == "Merge":
                 outputs.append(self.value((), tf.int32))
         elif op in ("Const", "_Arg"):
@@ -114,7 +135,9 @@ class Interpreter:
         self._constants[number] = value
         return value
 
-    def _on_variable(self, firing: "Firing", node: Any, attributes: Hashable, inputs: list[Value]) -> list[Value]:
+    def _on_variable(
+        self, firing: "Firing", node: Any, attributes: Hashable, inputs: list[Value]
+    ) -> list[Value]:
         handle, operation = inputs[0], firing.operation
         if node.op == "ReadVariableOp":
             if handle.variable in self._copied_on_read:
@@ -135,7 +158,9 @@ class Interpreter:
             return []
         return self._compute(firing, node, attributes, inputs)
 
-    def _compute(self, firing: "Firing", node: Any, attributes: Hashable, inputs: list[Value]) -> list[Value]:
+    def _compute(
+        self, firing: "Firing", node: Any, attributes: Hashable, inputs: list[Value]
+    ) -> list[Value]:
         op, outputs = node.op, []
         if kernels.OPAQUE.fullmatch(op):
             self.doubt(f"the operation {op}", node.name)
@@ -147,7 +172,9 @@ class Interpreter:
             outputs.append(value)
         if outputs:
             sizes = kernels.scratch(node, inputs, outputs[0].shape, self.on_gpu)
-            firing.operation.scratch = tuple(self.tensor(*size, firing.layer, Kind.WORKSPACE) for size in sizes)
+            firing.operation.scratch = tuple(
+                self.tensor(*size, firing.layer, Kind.WORKSPACE) for size in sizes
+            )
             heavy = 20 if "Conv" in op or "MatMul" in op or op == "Einsum" else 1
             firing.operation.work = heavy * max(value.size for value in (*inputs, *outputs))
         return outputs
@@ -162,7 +189,9 @@ class Interpreter:
             outputs = self.traced_shapes[node.name].outputs
             return [(None, output.dtype, None) for output in outputs]
 
-    def _place(self, firing: "Firing", node: Any, port: int, shape: Shape, dtype: Any, inputs: list[Value]) -> Value:
+    def _place(
+        self, firing: "Firing", node: Any, port: int, shape: Shape, dtype: Any, inputs: list[Value]
+    ) -> Value:
         op, count = node.op, math.prod(shape)
         source = inputs[-1] if op == "Split" else inputs[0] if inputs else None
         if source and op in kernels.VIEWS:
@@ -175,13 +204,17 @@ class Interpreter:
         alike = [v for v in reusable if v.dtype == dtype and math.prod(v.shape) == count]
         return firing.new(shape, dtype, alike)
 
-    def _bound(self, node: Any, port: int, shape: tuple[int | None, ...] | None, inputs: list[Value]) -> Shape:
+    def _bound(
+        self, node: Any, port: int, shape: tuple[int | None, ...] | None, inputs: list[Value]
+    ) -> Shape:
         """A shape that depends on data: what the trace knew of it, and else as much as went in."""
         traced = self.traced_shapes.get(node.name)
         if traced and port < len(traced.outputs) and traced.outputs[port].shape.rank is not None:
             hint = tuple(traced.outputs[port].shape)
             is_alike = shape is not None and len(shape) == len(hint)
-            shape = tuple(a or b for a, b in zip(shape or (), hint, strict=True)) if is_alike else hint
+            shape = (
+                tuple(a or b for a, b in zip(shape or (), hint, strict=True)) if is_alike else hint
+            )
         if shape is not None and None not in shape:
             return shape  # type: ignore[return-value]
         largest = max(inputs, key=lambda value: math.prod(value.shape), default=None)
@@ -193,7 +226,10 @@ class Interpreter:
         if node.op != "Where":
             most //= math.prod(side or 1 for side in shape)
         first = shape.index(None)
-        return tuple(max(most, 1) if axis == first else 1 if side is None else side for axis, side in enumerate(shape))
+        return tuple(
+            max(most, 1) if axis == first else 1 if side is None else side
+            for axis, side in enumerate(shape)
+        )
 
 
 @dataclass(slots=True)
@@ -207,14 +243,24 @@ class Firing:
         value = self.interpreter.value(shape, dtype, self.layer)
         if value.size:
             tensor = self.interpreter.tensor(shape, dtype, self.layer, self.kind)
-            self.operation.outputs.append(Output(value.number, tensor, tuple(v.number for v in reuses or ())))
+            self.operation.outputs.append(
+                Output(value.number, tensor, tuple(v.number for v in reuses or ()))
+            )
         return value
 
     def view(self, source: Value, shape: Shape | None = None, dtype: Any = None) -> Value:
         """The same buffer. With no shape, the very same thing, handles and lists included."""
-        value = self.interpreter.value(source.shape if shape is None else shape, dtype or source.dtype, source.layer or self.layer)
+        value = self.interpreter.value(
+            source.shape if shape is None else shape,
+            dtype or source.dtype,
+            source.layer or self.layer,
+        )
         if shape is None:
-            value.known, value.variable, value.elements = source.known, source.variable, source.elements
+            value.known, value.variable, value.elements = (
+                source.known,
+                source.variable,
+                source.elements,
+            )
         self.operation.outputs.append(Output(value.number, None, (source.number,)))
         return value
 

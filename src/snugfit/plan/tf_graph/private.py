@@ -35,7 +35,10 @@ def optimized_graph(function: Any, batch: Any, quickly: bool) -> Any:
     """
     manager = cancellation.CancellationManager()
     manager.start_cancel()
-    with _one_pass() if quickly else nullcontext(), context.collect_graphs(optimized=True) as graphs:
+    with (
+        _one_pass() if quickly else nullcontext(),
+        context.collect_graphs(optimized=True) as graphs,
+    ):
         with suppress(tf.errors.CancelledError):
             manager.get_cancelable_function(function)(batch)
         tf.function(lambda: tf.constant(0) + 0, autograph=False)()  # Graphs come with a success.

@@ -81,7 +81,9 @@ class Unroller:
                 firings = [firing for firing in one.firings if firing not in own]
                 ended.append(self.interpreter.barrier([*firings, *ended[-1:]]))
                 for handover in one.handovers if number + 1 >= loop.width else ():
-                    self.interpreter.operations[handover].after.append(ended[number + 1 - loop.width])
+                    self.interpreter.operations[handover].after.append(
+                        ended[number + 1 - loop.width]
+                    )
 
     def _fire(self, number: int, at: _Pass, arrived: list[tuple[int, int, Value | None]]) -> None:
         node, kind = self.nodes[number], self.kinds[number]

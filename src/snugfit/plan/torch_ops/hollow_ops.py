@@ -56,7 +56,9 @@ def is_free(operation: Any, kwargs: dict[str, Any]) -> bool:
 
 def is_large(outline: tuple[list[Any], Any]) -> bool:
     return any(
-        isinstance(leaf, _Fresh) and leaf.dtype.is_floating_point and torch.Size(leaf.shape).numel() > LARGEST_REAL
+        isinstance(leaf, _Fresh)
+        and leaf.dtype.is_floating_point
+        and torch.Size(leaf.shape).numel() > LARGEST_REAL
         for leaf in outline[0]
     )
 

@@ -28,7 +28,9 @@ def _copies(tensor: Any) -> Shapes:
     return [] if tensor.is_contiguous() else [tuple(tensor.shape)]
 
 
-def _columns(inputs: Any, weight: Any, outputs: Any, settings: list[Any], is_forward: bool) -> Shapes:
+def _columns(
+    inputs: Any, weight: Any, outputs: Any, settings: list[Any], is_forward: bool
+) -> Shapes:
     """Patches are unrolled into columns, of the whole batch or of a sample at a time."""
     stride, padding, dilation, transposed, _, groups = settings
     window = math.prod(weight.shape[2:])

@@ -37,10 +37,14 @@ class Loaders:
             self.batch_size = loader.batch_size
             backward_passes = recorder.backward_passes
             yield batch
-            is_accumulating = recorder.backward_passes > backward_passes and number < _MOST_ACCUMULATED
+            is_accumulating = (
+                recorder.backward_passes > backward_passes and number < _MOST_ACCUMULATED
+            )
             is_trained = recorder.steps - steps >= _STEPS_PER_PASS
             # A pass that runs no model is gathering statistics, which the script may depend on.
-            if recorder.module_calls > calls and (is_trained or (number > 1 and not is_accumulating)):
+            if recorder.module_calls > calls and (
+                is_trained or (number > 1 and not is_accumulating)
+            ):
                 return
 
     def _largest_first(self, batches: Iterator[Any]) -> Iterator[Any]:

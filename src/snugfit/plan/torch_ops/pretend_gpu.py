@@ -24,7 +24,9 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.on_gpu = recorder.target.device == "gpu"
         self.was_used = False
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
         if name == "cuda":
@@ -53,11 +55,20 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         crosses = self.on_gpu and self.was_used and bool(block and block.on_device) != to_device
         self.recorder.placing = to_device
         try:
-            return tensor.to("cpu", *args, **kwargs | {"copy": crosses or kwargs.get("copy", False)})
+            return tensor.to(
+                "cpu", *args, **kwargs | {"copy": crosses or kwargs.get("copy", False)}
+            )
         finally:
             self.recorder.placing = None
 
-    def _dropout(self, function: Any, tensor: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    def _dropout(
+        self,
+        function: Any,
+        tensor: Any,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+    ) -> Any:
         """A GPU keeps a mask of bytes, where the CPU keeps one of floats."""
         if training and 0 < p < 1 and not inplace:
             return torch.native_dropout(tensor, p, True)[0]
@@ -92,7 +103,9 @@ def answer_for_cuda(recorder: Recorder) -> None:
         "is_bf16_supported": major >= 8,
         "get_device_name": name,
         "get_device_capability": (major, minor),
-        "get_device_properties": SimpleNamespace(name=name, total_memory=total, major=major, minor=minor),
+        "get_device_properties": SimpleNamespace(
+            name=name, total_memory=total, major=major, minor=minor
+        ),
         "mem_get_info": (total, total),
         "memory_summary": "",
     }
@@ -104,7 +117,9 @@ def answer_for_cuda(recorder: Recorder) -> None:
 
     autocast, scaler, load = torch.autocast.__init__, torch.amp.GradScaler.__init__, torch.load
 
-    def autocast_here(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    def autocast_here(
+        self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         if device_type == "cuda" and on_gpu:
             device_type, dtype = "cpu", dtype or torch.float16
         autocast(self, device_type, dtype, *args, **kwargs)
@@ -118,6 +133,8 @@ def answer_for_cuda(recorder: Recorder) -> None:
 
 def _for_users(function: Callable[..., Any], answer: Any) -> Callable[..., Any]:
     def answering(*args: Any, **kwargs: Any) -> Any:
-        return answer if is_users(sys._getframe(1).f_code.co_filename) else function(*args, **kwargs)
+        return (
+            answer if is_users(sys._getframe(1).f_code.co_filename) else function(*args, **kwargs)
+        )
 
     return answering

@@ -48,7 +48,9 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
         self._weight_shapes: set[tuple[int, ...]] = set()
         self._doubts: dict[str, None] = {}
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if hollow_ops.is_free(operation, kwargs):
             return operation(*args, **kwargs)
@@ -75,7 +77,9 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
             stack.callback(hooks.register_module_forward_pre_hook(enter).remove)
             stack.callback(hooks.register_module_forward_hook(leave, always_call=True).remove)
             if optimizer is not None:
-                stack.enter_context(patch.dict(vars(optimizer), apply=self.updating()(optimizer.apply)))
+                stack.enter_context(
+                    patch.dict(vars(optimizer), apply=self.updating()(optimizer.apply))
+                )
             stack.enter_context(self)
             yield
 
@@ -143,14 +147,17 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
             self.doubt(f"the shape of {operation.overloadpacket.__name__}")
         return outline if outline and (skips or hollow_ops.is_large(outline)) else None
 
-    def _note(self, operation: Any, args: Any, inputs: list[Any], result: Any, is_hollow: bool) -> None:
+    def _note(
+        self, operation: Any, args: Any, inputs: list[Any], result: Any, is_hollow: bool
+    ) -> None:
         given = {private.storage_key(tensor.untyped_storage()) for tensor in inputs}
         sources = [self._live[key] for key in given if key in self._live]
         on_device = self._in_a_step or any(block.on_device for block in sources)
         made = [
             self._add(tensor, given, is_hollow, on_device if self.placing is None else self.placing)
             for tensor in filter(kernels.is_tensor, private.tree_flatten(result)[0])
-            if private.storage_key(tensor.untyped_storage()) not in given and not self.block_of(tensor)
+            if private.storage_key(tensor.untyped_storage()) not in given
+            and not self.block_of(tensor)
         ]
         if made and self.target.device == "cpu":
             shapes = kernels.scratch(operation.overloadpacket.__name__, args, result)
@@ -170,7 +177,9 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
 
     def _add_scratch(self, shape: tuple[int, ...], like: Any, layer: str) -> int:
         owner = Owner(Kind.WORKSPACE, layer, shape, str(like.dtype).removeprefix("torch."))
-        self.blocks.append(Block(len(self.blocks), math.prod(shape) * like.element_size(), owner, on_device=True))
+        self.blocks.append(
+            Block(len(self.blocks), math.prod(shape) * like.element_size(), owner, on_device=True)
+        )
         self.events.append(len(self.blocks) - 1)
         return self.events[-1]
 

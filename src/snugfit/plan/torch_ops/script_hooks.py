@@ -7,7 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from snugfit.plan.batch import Batching
 from snugfit.plan.ledger import Calling
@@ -73,14 +76,18 @@ class _Loop:
                 block.owner = block.owner._replace(kind=Kind.DATA, name="the data")
         size = self.call.batch_size or 1
         stage = recorder.stage(Batching(size, size), filter(self._counts, recorder.blocks))
-        call = Call("the training loop" if recorder.steps else "the model's calls", self.call.place, size)
+        call = Call(
+            "the training loop" if recorder.steps else "the model's calls", self.call.place, size
+        )
         capture = Capture(Calling(call, (stage,)), "pytorch", "PyTorch", recorder.doubts())
         capture.alternatives = lambda: iter(self.alternatives)
         self.session.planner.add(capture)
 
     def _is_data(self, block: Block) -> bool:
         lived = (self.recorder.steps if block.died is None else block.died) - block.born
-        return block.owner.name == "input" and (lived >= 2 or (block.died is None and not block.born))
+        return block.owner.name == "input" and (
+            lived >= 2 or (block.died is None and not block.born)
+        )
 
     def _counts(self, block: Block) -> bool:
         if self.session.target.device == "cpu":
@@ -112,11 +119,15 @@ class _Loop:
         recorder = self.recorder
         if module not in self._weights:
             self._weights[module] = sum(weight.numel() for weight in module.parameters())
-            self._names.update({id(part): name or type(part).__name__ for name, part in module.named_modules()})
+            self._names.update(
+                {id(part): name or type(part).__name__ for name, part in module.named_modules()}
+            )
         if not self._weights[module]:
             return  # A loss, or a transform of the data.
         state = (*module.named_parameters(), *module.named_buffers())
-        recorder.name_parameters((tensor, name.rpartition(".")[0] or name) for name, tensor in state)
+        recorder.name_parameters(
+            (tensor, name.rpartition(".")[0] or name) for name, tensor in state
+        )
         recorder.module_calls += 1
         self._deadline = min(self._deadline, time.monotonic() + MOST_SECONDS)
         if recorder.module_calls - self._news[1] > _QUIET_CALLS:
@@ -126,9 +137,15 @@ class _Loop:
         if not recorder.backward_passes and (learns or self.call is None):
             rows = first.shape[0] if first is not None and first.ndim else None
             self.call = Call("", self.session.place(), self.loaders.batch_size or rows)
-        if learns and recorder.steps < 2 and (not self.step or self._weights[module] >= self._weights[self.step.module]):
+        if (
+            learns
+            and recorder.steps < 2
+            and (not self.step or self._weights[module] >= self._weights[self.step.module])
+        ):
             with recorder.paused():
-                inputs = private.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
+                inputs = private.tree_map_only(
+                    torch.Tensor, lambda t: t.detach().clone(), (args, kwargs)
+                )
             self.step = what_ifs.Step(module, *inputs, torch.is_autocast_enabled("cpu"))
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:

@@ -33,7 +33,14 @@ class Step:
 def alternatives(step: Step, target: Target) -> Iterator[Alternative]:
     half = partial(torch.autocast, "cpu", torch.bfloat16)
     as_written = half if step.autocasts else nullcontext
-    changes = [("recomputing activations", False, step.optimizer, partial(_recomputing, step.module, as_written))]
+    changes = [
+        (
+            "recomputing activations",
+            False,
+            step.optimizer,
+            partial(_recomputing, step.module, as_written),
+        )
+    ]
     if not step.autocasts:
         changes.append(("mixed precision", True, step.optimizer, half))
     if _slots(step.optimizer):
@@ -50,10 +57,17 @@ def alternatives(step: Step, target: Target) -> Iterator[Alternative]:
 
 
 def _slots(optimizer: Any) -> list[Any]:
-    return [slot for state in optimizer.state.values() for slot in state.values() if kernels.is_tensor(slot)]
+    return [
+        slot
+        for state in optimizer.state.values()
+        for slot in state.values()
+        if kernels.is_tensor(slot)
+    ]
 
 
-def _record(step: Step, target: Target, optimizer: Any, around: Callable[[], AbstractContextManager[Any]]) -> Calling:
+def _record(
+    step: Step, target: Target, optimizer: Any, around: Callable[[], AbstractContextManager[Any]]
+) -> Calling:
     weights = list(step.module.parameters())
     gradients = [weight.grad for weight in weights]
     recorder = Recorder(target, changes_nothing=True)
