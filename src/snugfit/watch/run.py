@@ -1,0 +1,110 @@
+"""Runs a command under watch. Once it has started, nothing that fails here may touch it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+from snugfit.records.machine import Gpus
+from snugfit.records.run import GpuUse, Run, Verdict
+from snugfit.watch import use
+from snugfit.watch.card_reader import CardReader
+from snugfit.watch.death import Ending, explain_death
+from snugfit.watch.holders import is_occupied, occupancy
+from snugfit.watch.job import Job, find_program
+from snugfit.watch.monitor import Monitor
+from snugfit.watch.need import find_card
+from snugfit.watch.sampler import Sampler
+
+_NOT_MEASURED = Verdict(GpuUse.UNKNOWN, "The job could not be measured.")
+
+
+class _Voice:
+    """Says things as they happen, and keeps them for the report."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self.job: Job | None = None
+        self.said: list[str] = []
+
+    def __call__(self, words: str) -> None:
+        self.said.append(words)
+        with suppress(Exception):
+            if self.job:
+                self.job.end_line()
+            self._say(words)
+
+    @contextmanager
+    def surviving(self, task: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self(f"Could not {task} ({error!r}). The job is not affected.")
+
+
+def watch(
+    command: Sequence[str], say: Callable[[str], None], need: int | None, wait_seconds: float
+) -> Run:
+    find_program(command[0])  # Before any wait for a card.
+    voice = _Voice(say)
+    environment = dict(os.environ)
+    sampler = monitor = None
+    with closing(CardReader()) as cards:
+        if need is None:
+            gpus = cards.read()
+            with voice.surviving("see who holds the cards"):
+                _warn_of_holders(gpus, voice)
+        else:
+            gpus, card = find_card(need, wait_seconds, cards.read, voice)
+            gpus = replace(gpus, visible=(card,))
+            # CUDA's numbers need not be NVML's, but a UUID means one card to both.
+            environment["CUDA_VISIBLE_DEVICES"] = card.uuid or str(card.index)
+        with voice.surviving("measure the machine"):
+            sampler = Sampler(gpus)
+        job = voice.job = Job(command, environment)
+        with voice.surviving("watch the job"):
+            monitor = sampler and Monitor(job, sampler, cards, voice)
+        ending = Ending(job.wait(), job.elapsed, job.signals.received)
+        if monitor:
+            with voice.surviving("finish watching"):
+                monitor.stop()
+    _see_out(job, voice)
+    return _conclude(command, job, ending, sampler, voice)
+
+
+def _warn_of_holders(gpus: Gpus, voice: _Voice) -> None:
+    taken = [card for card in gpus.visible if is_occupied(card)]
+    for card in taken:
+        voice(f"{card} is already in use: {occupancy(card)}.")
+    if taken and taken[0] is gpus.visible[0]:
+        voice("`snugfit run --need SIZE -- COMMAND` picks a card with room, or waits for one.")
+
+
+def _see_out(job: Job, voice: _Voice) -> None:
+    names = []
+    with voice.surviving("stop what the job left running"):
+        names = job.stop_leftovers()
+    with voice.surviving("finish the job's output"):
+        job.close()
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        voice(f"Stopped what the command left running: {', '.join(names[:5])}{more}.")
+    for error in {relay.lost.strerror for relay in job.relays.values() if relay.lost}:
+        voice(f"Some of the job's output could not be written: {error}.")
+    job.end_line()
+
+
+def _conclude(
+    command: Sequence[str], job: Job, ending: Ending, sampler: Sampler | None, voice: _Voice
+) -> Run:
+    run = Run(tuple(command), ending.exit_code, ending.signal, ending.at, _NOT_MEASURED)
+    if sampler:
+        with voice.surviving("work out what happened"):
+            samples = sampler.history.samples()
+            run = replace(run, samples=samples)
+            incidents = job.transcript.incidents()
+            diagnosis = explain_death(incidents, ending, sampler)
+            run = replace(run, diagnosis=diagnosis)
+            verdict = use.judge(samples, sampler.gpus, sampler.claim, incidents[0], not diagnosis)
+            run = replace(run, verdict=use.out_of_sight(command[0]) or verdict)
+    return replace(run, notices=tuple(voice.said))
