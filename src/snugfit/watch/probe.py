@@ -19,7 +19,9 @@ def ask_tensorflow() -> None:
     import tensorflow as tf
 
     tell(version=tf.__version__)
-    tell(gpu_build=bool(getattr(tf.test, "is_built_with_gpu_support", tf.test.is_built_with_cuda)()))
+    tell(
+        gpu_build=bool(getattr(tf.test, "is_built_with_gpu_support", tf.test.is_built_with_cuda)())
+    )
     if hasattr(tf.sysconfig, "get_build_info"):
         tell(cuda=tf.sysconfig.get_build_info().get("cuda_version"))
     tell(gpus=len(tf.config.experimental.list_physical_devices("GPU")))

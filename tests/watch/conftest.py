@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pynvml
+import pytest
+
+from snugfit.devices import nvml
+from snugfit.watch import holders, limits
+from tests.watch import standin
+
+_PRELUDE = f"""\
+import os, signal, subprocess, sys, time
+sys.path.insert(0, {str(Path(standin.__file__).parent)!r})
+from standin import *
+machine = Machine(os.environ["STANDIN"])
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end: pass
+"""
+
+
+class Stage(standin.Machine):
+    """A machine with one idle card, on which the real command runs real jobs."""
+
+    def command(self, *words):
+        return [sys.executable, standin.__file__, str(self.folder), *map(str, words)]
+
+    def python(self, script):
+        return [sys.executable, "-c", _PRELUDE + script]
+
+    def call(self, *words, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        return subprocess.run(self.command(*words), timeout=200, cwd=self.folder, **options)
+
+    def watch(self, script, *words, **options):
+        """The report, with what went to the terminal."""
+        job = self.python(script) if isinstance(script, str) else script
+        done = self.call("run", "--report", "run.json", *words, "--", *job, **options)
+        report = json.loads((self.folder / "run.json").read_text())
+        return report | {"stdout": done.stdout.decode(), "stderr": done.stderr.decode()}
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("CUDA_", "TF_", "XLA_", "PYTORCH_", "JAX_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("STANDIN", str(tmp_path))
+    machine = Stage(tmp_path)
+    machine.set(standin.card())
+    return machine
+
+
+@pytest.fixture
+def inside(stage, monkeypatch):
+    """The same machine, for calls in this process."""
+    monkeypatch.setattr(pynvml, "nvmlLib", standin.Library(stage))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(limits, "PROC", stage.proc)
+    caches = (nvml._start, holders._in_container)
+    for cached in caches:
+        cached.cache_clear()
+    yield stage
+    for cached in caches:
+        cached.cache_clear()
