@@ -55,6 +55,18 @@ def stage(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def shorten(monkeypatch):
+    """Cuts one of the command's long waits."""
+
+    def cut(module, name, seconds):
+        monkeypatch.setenv(
+            "STANDIN_WAITS", json.dumps([[f"snugfit.watch.{module}", name, seconds]])
+        )
+
+    return cut
+
+
+@pytest.fixture
 def inside(stage, monkeypatch):
     """The same machine, for calls in this process."""
     monkeypatch.setattr(pynvml, "nvmlLib", standin.Library(stage))

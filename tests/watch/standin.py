@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 GIB = 1 << 30
@@ -166,4 +167,6 @@ if __name__ == "__main__":
     described = Machine(sys.argv[1])
     pynvml.nvmlLib = Library(described)
     limits.PROC = described.proc
+    for module, name, seconds in json.loads(os.environ.get("STANDIN_WAITS", "[]")):
+        setattr(import_module(module), name, seconds)
     sys.exit(main(sys.argv[2:]))

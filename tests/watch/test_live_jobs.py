@@ -38,6 +38,18 @@ def test_verdicts(stage, script, use, words):
     assert report["fixes"] and report["samples"] and report["stdout"] == ""
 
 
+def test_a_long_job_hears_its_verdict_while_it_runs(stage, shorten):
+    shorten("use", "START_UP_SECONDS", 2.5)
+    job = stage.python(
+        "machine.hold(99); print('50%', end='', file=sys.stderr, flush=True); sys.stdin.read()"
+    )
+    command = stage.command("run", "--", *job)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline() == b"50%\n"
+        assert b"So far: The GPU is busy" in process.stderr.readline()
+        process.communicate(timeout=60)
+
+
 def test_no_driver_hidden_cards_and_dispatchers_are_told_apart(stage, monkeypatch):
     (stage.folder / "srun").symlink_to("/bin/true")
     assert "Put snugfit inside" in stage.watch(["./srun"])["stderr"]

@@ -124,7 +124,7 @@ def test_a_failure_in_a_gigabyte_of_output_keeps_its_cause_and_its_line_numbers(
         transcript.add(EXAMPLE.read_bytes() if turn == 2000 else noise[1:])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    alone, buried = snugfit.explain(EXAMPLE), diagnose(transcript.incidents())
+    alone, buried = snugfit.explain(EXAMPLE), transcript.renumber(diagnose(transcript.incidents()))
     assert peak < 32 * MIB
     assert (buried.cause, buried.evidence[0].line) == (
         alone.cause,

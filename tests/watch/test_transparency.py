@@ -131,7 +131,8 @@ def test_what_nohup_ignores_stays_ignored(stage):
     assert subprocess.run(command, capture_output=True).stdout == b"alive\n"
 
 
-def test_no_process_is_left_behind_not_even_a_stubborn_daemon(stage):
+def test_no_process_is_left_behind_not_even_a_stubborn_daemon(stage, shorten):
+    shorten("job", "_IDLE_SECONDS", 0.5)
     script = """\
 if not os.fork():
     os.setsid()

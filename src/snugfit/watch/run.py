@@ -104,7 +104,7 @@ def _conclude(
             run = replace(run, samples=samples)
             incidents = job.transcript.incidents()
             diagnosis = explain_death(incidents, ending, sampler)
-            run = replace(run, diagnosis=diagnosis)
+            run = replace(run, diagnosis=diagnosis and job.transcript.renumber(diagnosis))
             verdict = use.judge(samples, sampler.gpus, sampler.claim, incidents[0], not diagnosis)
             run = replace(run, verdict=use.out_of_sight(command[0]) or verdict)
     return replace(run, notices=tuple(voice.said))

@@ -11,6 +11,8 @@ from snugfit.watch.holders import Claim
 from snugfit.watch.limits import Limits
 from snugfit.watch.tree import Activity, Tree
 
+_SUSPENDED_SECONDS = 60  # So long a gap is Ctrl-Z or a sleeping laptop, not a job that waits.
+
 
 class Sampler:
     def __init__(self, gpus: Gpus) -> None:
@@ -42,6 +44,8 @@ class Sampler:
         if now.read_bytes is not None and before.read_bytes is not None:
             reading = max(0, now.read_bytes - before.read_bytes) / seconds
         self._activity, self._at = now, at
+        if seconds > _SUSPENDED_SECONDS:
+            return
         self.history.add(
             Sample(
                 at,

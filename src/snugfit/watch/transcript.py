@@ -2,17 +2,20 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from threading import Lock
 
-from stringzilla import contains, count
+from stringzilla import bytesum, contains, translate
 
 from snugfit.logs.read import read_stream
+from snugfit.records.diagnosis import Diagnosis
 from snugfit.records.errors import InputError
 from snugfit.records.incident import Incident
 from snugfit.records.sizes import KIB, MIB
 
 _PAGE = 128 * KIB
-_HEAD, _TROUBLE, _TAIL = MIB // 2, 12 * MIB, 8 * MIB  # In all, under the longest line that is read.
+_HEAD, _TROUBLE, _TAIL = MIB // 2, 12 * MIB, 8 * MIB
+_IS_NEWLINE = bytes(byte == ord("\n") for byte in range(256))
 _ALARMS = (b"ut of memory", b"OOM when")
 # A job may write binary data, for which the readers would refuse the text around it.
 _NOT_TEXT = bytes([*range(8), *range(14, 27), *range(28, 32)])
@@ -49,16 +52,39 @@ class Transcript:
             return [Incident()]
 
     def blocks(self) -> Iterator[bytes]:
+        """What was kept, with a line break at each gap."""
         with self._lock:
             parts = [*self._kept, *self._tail, bytes(self._page)]
         block = b""
         for part in parts:
-            for piece in _blank(part) if isinstance(part, int) else [part]:
-                block += piece.translate(None, _NOT_TEXT)
-                if len(block) >= MIB // 2:
-                    yield block
-                    block = b""
+            text = b"\n" if isinstance(part, int) else part.translate(None, _NOT_TEXT)
+            # An endless line is dear to read. This break ends it, and counts as no line.
+            block += text if b"\n" in text or len(text) < _PAGE // 2 else text + b"\r"
+            if len(block) >= MIB // 2:
+                yield block
+                block = b""
         yield block
+
+    def renumber(self, diagnosis: Diagnosis) -> Diagnosis:
+        """From the lines of what was kept to those of the whole output."""
+        return replace(
+            diagnosis,
+            evidence=tuple(one._replace(line=self._line(one.line)) for one in diagnosis.evidence),
+            holders=tuple(replace(one, line=self._line(one.line)) for one in diagnosis.holders),
+            others=tuple(replace(one, line=self._line(one.line)) for one in diagnosis.others),
+        )
+
+    def _line(self, kept_line: int | None) -> int | None:
+        if kept_line is None:
+            return None
+        passed, line = 0, kept_line
+        for part in self._kept:
+            passed += 1 if isinstance(part, int) else _lines(part)
+            if passed >= kept_line:
+                break
+            if isinstance(part, int):
+                line += part - 1
+        return line
 
     def _retire(self, page: bytes) -> None:
         self._tail_bytes -= len(page)
@@ -68,10 +94,11 @@ class Transcript:
             self._kept.append(page)
             self._room -= len(page)
         elif isinstance(dropped := self._kept[-1], int):
-            self._kept[-1] = dropped + count(page, b"\n")
+            self._kept[-1] = dropped + _lines(page)
         else:
-            self._kept.append(count(page, b"\n"))
+            self._kept.append(_lines(page))
 
 
-def _blank(lines: int) -> Iterator[bytes]:
-    return (b"\n" * min(MIB, lines - done) for done in range(0, lines, MIB))
+def _lines(page: bytes) -> int:
+    """Ten times as fast as bytes.count, however short the lines."""
+    return int(bytesum(translate(page, _IS_NEWLINE)))

@@ -196,7 +196,7 @@ def _without_card(samples: Sequence[Sample], gpus: Gpus, log: Incident, complete
     reason = no_gpu.from_machine(gpus) or no_gpu.from_log(no_gpu.beside_driver(log))
     if reason and not says_it_has_one:
         if reason.line:
-            evidence += (f"Line {reason.line.line} of its output: {reason.line.text}",)
+            evidence += (f"It printed: {reason.line.text}",)
         use, lead = GpuUse.UNUSED, "The job never touched the GPU"
         if not gpus.cards:
             use, lead = GpuUse.NO_GPU, "The job had no GPU"
