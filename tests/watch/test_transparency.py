@@ -78,6 +78,12 @@ def test_arguments_descriptors_and_the_order_of_merged_streams_are_kept(stage):
     assert os.read(reader, 99) == b"--html -- a  b\n"
 
 
+def test_the_environment_is_the_same_even_in_the_c_locale(stage):
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("L")}
+    alone = subprocess.check_output(["env"], env=environment)
+    assert stage.call("run", "--", "env", env=environment).stdout == alone
+
+
 def test_a_terminal_has_live_bars_input_and_its_size(stage):
     script = """\
 print("tty", *map(os.isatty, range(3)), os.get_terminal_size().columns)

@@ -46,6 +46,16 @@ def find_program(name: str) -> str:
     raise CommandNotFound(f"There is no command {name!r}. Check its spelling and your PATH.")
 
 
+def inherited_environment() -> dict[str, str]:
+    """Without the LC_CTYPE that Python sets for itself under the C locale."""
+    environment = dict(os.environ)
+    with suppress(psutil.Error):
+        original = psutil.Process().environ().get("LC_CTYPE")
+        environment.pop("LC_CTYPE", None)
+        environment |= {} if original is None else {"LC_CTYPE": original}
+    return environment
+
+
 class Job:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self.program = command[0]

@@ -1,5 +1,6 @@
 """Samples a running job from a thread, and speaks up when there is something to say."""
 
+import math
 import time
 from collections.abc import Callable
 from threading import Event, Thread
@@ -21,10 +22,8 @@ class Monitor:
     ) -> None:
         self._job, self._sampler, self._cards, self._warn = job, sampler, cards, warn
         self._topics: set[str] = set()  # Each is raised once.
-        if use.out_of_sight(job.program):
-            self._topics.add("verdict")
         self._next_trend = 0.0
-        self._next_verdict = float(use.START_UP_SECONDS)
+        self._next_verdict = math.inf if use.out_of_sight(job.program) else use.START_UP_SECONDS
         self._stopped = Event()
         self._thread = Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -61,14 +60,14 @@ class Monitor:
             for samples in (list(sampler.history.recent), sampler.history.samples()):
                 for topic, warning in climb.warnings(samples):
                     self._once(topic, warning)
-        if now > self._next_verdict and "verdict" not in self._topics:
+        if now > self._next_verdict:
             self._next_verdict = 2 * now  # Reading the output is the dearest thing done here.
             log = self._job.transcript.incidents()[0]
             samples = sampler.history.samples()
             verdict = use.judge(samples, sampler.gpus, sampler.claim, log, completed=False)
             if verdict.gpu_use is not GpuUse.UNKNOWN:
                 words = [verdict.summary, *verdict.evidence[:1], verdict.fixes[0].action]
-                self._once("verdict", f"So far: {' '.join(words)}")
+                self._once(verdict.gpu_use, f"So far: {' '.join(words)}")
 
     def _once(self, topic: str, words: str) -> None:
         if topic not in self._topics:

@@ -1,6 +1,5 @@
 """Runs a command under watch. Once it has started, nothing that fails here may touch it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from snugfit.watch import use
 from snugfit.watch.card_reader import CardReader
 from snugfit.watch.death import Ending, explain_death
 from snugfit.watch.holders import is_occupied, occupancy
-from snugfit.watch.job import Job, find_program
+from snugfit.watch.job import Job, find_program, inherited_environment
 from snugfit.watch.monitor import Monitor
 from snugfit.watch.need import find_card
 from snugfit.watch.sampler import Sampler
@@ -47,7 +46,7 @@ def watch(
 ) -> Run:
     find_program(command[0])  # Before any wait for a card.
     voice = _Voice(say)
-    environment = dict(os.environ)
+    environment = inherited_environment()
     sampler = monitor = None
     with closing(CardReader()) as cards:
         if need is None:
