@@ -15,7 +15,6 @@ _PRELUDE = f"""\
 import os, signal, subprocess, sys, time
 sys.path.insert(0, {str(Path(standin.__file__).parent)!r})
 from standin import *
-machine = Machine(os.environ["STANDIN"])
 def spin(seconds):
     end = time.monotonic() + seconds
     while time.monotonic() < end: pass
@@ -25,11 +24,22 @@ def spin(seconds):
 class Stage(standin.Machine):
     """A machine with one idle card, on which the real command runs real jobs."""
 
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.set(standin.card())
+
+    def another(self, name):
+        return Stage(self.folder / name)
+
     def command(self, *words):
         return [sys.executable, standin.__file__, str(self.folder), *map(str, words)]
 
     def python(self, script):
-        return [sys.executable, "-c", _PRELUDE + script]
+        return [
+            sys.executable,
+            "-c",
+            f"{_PRELUDE}machine = Machine({str(self.folder)!r})\n{script}",
+        ]
 
     def call(self, *words, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
@@ -48,10 +58,7 @@ def stage(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("CUDA_", "TF_", "XLA_", "PYTORCH_", "JAX_")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("STANDIN", str(tmp_path))
-    machine = Stage(tmp_path)
-    machine.set(standin.card())
-    return machine
+    return Stage(tmp_path)
 
 
 @pytest.fixture

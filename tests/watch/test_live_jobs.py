@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,30 +13,37 @@ from tests.watch.standin import GIB, HOST_PID, card
 
 KILLS_ITSELF = "time.sleep(0.8); {}; os.kill(os.getpid(), signal.SIGKILL)"
 TORCH_ERROR = "RuntimeError: CUDA error: out of memory"
+JOBS = {  # A script, its verdict, and words to go with that.
+    "busy": ("machine.hold(0); spin(2); machine.hold(97); time.sleep(5)", "busy", "load 97%"),
+    "starved": ("machine.hold(0); spin(7)", "cpu-bound", "one CPU core is the bottleneck"),
+    "waiting": ("machine.hold(2); time.sleep(7)", "waiting", "I/O"),
+    "unused": ("time.sleep(7)", "unused", "never touched"),
+    "container": ("machine.hold(95, HOST_PID); time.sleep(7)", "busy", "matched by timing"),
+    "wsl2": (
+        "machine.change(used=7 * GIB, load=None, processes=None); time.sleep(7)",
+        "unknown",
+        "load unknown",
+    ),
+    "shared": (
+        "machine.change(load=99, processes=[[os.getppid(), GIB], [1, GIB]]); time.sleep(7)",
+        "unknown",
+        "may be someone else's",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("script", "use", "words"),
-    [
-        ("machine.hold(0); spin(1.5); machine.hold(97); spin(2.5)", "busy", "load 97%"),
-        ("machine.hold(0); spin(3.5)", "cpu-bound", "one CPU core is the bottleneck"),
-        ("machine.hold(2); time.sleep(3.5)", "waiting", "I/O"),
-        ("time.sleep(2.5)", "unused", "never touched"),
-        ("machine.hold(95, HOST_PID); time.sleep(2.5)", "busy", "matched by timing"),
-        (
-            "machine.change(used=7 * GIB, load=None, processes=None); time.sleep(3.5)",
-            "unknown",
-            "load unknown",
-        ),
-    ],
-    ids=["busy", "starved", "waiting", "unused", "container", "wsl2"],
-)
-def test_verdicts(stage, script, use, words):
-    # Under a shell, so that the card's holder is not the command itself.
-    report = stage.watch(["sh", "-c", '"$@"; true', "sh", *stage.python(script)])
-    assert (report["gpu_use"], report["exit_code"], report["diagnosis"]) == (use, 0, None)
-    assert words in report["stderr"]
-    assert report["fixes"] and report["samples"] and report["stdout"] == ""
+def test_verdicts(stage):
+    def watch(name):
+        own = stage.another(name)
+        # Under a shell, so that the card's holder is not the command itself.
+        return own.watch(["sh", "-c", '"$@"; true', "sh", *own.python(JOBS[name][0])])
+
+    with ThreadPoolExecutor(len(JOBS)) as threads:
+        reports = list(threads.map(watch, JOBS))
+    for report, (_, use, words) in zip(reports, JOBS.values(), strict=True):
+        assert words in report["stderr"]
+        assert (report["gpu_use"], report["exit_code"], report["diagnosis"]) == (use, 0, None)
+        assert report["fixes"] and report["samples"] and report["stdout"] == ""
 
 
 def test_a_long_job_hears_its_verdict_while_it_runs(stage, shorten):

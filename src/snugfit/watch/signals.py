@@ -26,10 +26,9 @@ class Forwarder:
         self._queue: SimpleQueue[int | None] = SimpleQueue()
         self._thread: Thread | None = None
         self._witness = _start_witness()
-        resized = [] if sys.platform == "win32" else [signal.SIGWINCH]
         self._handlers = {
             number: signal.signal(number, lambda number, _: self._receive(number))
-            for number in [*FORWARDED, *resized]
+            for number in filter(None, [*FORWARDED, getattr(signal, "SIGWINCH", None)])
             if signal.getsignal(number) != signal.SIG_IGN  # As under nohup: the job inherits it.
         }
 
