@@ -62,32 +62,33 @@ class Chooser:
         for is_mixed in (False, True) if "mixed-precision" in self.allowed else (False,):
             base = Remedies(splitting=safety.splitting, kernels=kernels, is_mixed=is_mixed)
             yield from [base] if kernels or is_mixed else []
-            can_split = safety.splitting is not Splitting.UNSAFE
             is_summed = safety.splitting is Splitting.SUMMED
-            if can_split and (is_summed or self.verb != "train"):
+            if is_summed:
                 yield from self._splits(base, budget)
             if self.verb == "train" and safety.may_recompute:
                 yield from (replace(base, pieces=pieces) for pieces in self._pieces)
-            if can_split and self.verb == "train" and not is_summed:
+            if safety.splitting is Splitting.FORWARD:
                 yield from self._splits(replace(base, kernels=()), budget)
-            if is_summed and safety.may_recompute:
+            if is_summed and safety.may_recompute and self.verb == "train":
                 yield replace(base, part_size=1, pieces=self._pieces[0])
             if (
-                not can_split
+                safety.splitting is Splitting.UNSAFE
                 and "batch-statistics" in self.allowed
                 and private.has_stock_step(self.model)
             ):
                 yield from self._splits(replace(base, splitting=Splitting.SUMMED), budget)
 
     def _splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
-        """From the size that the stock step's plan suggests, down by halves while it helps."""
+        """From the size that the stock step's plan suggests, down to single samples."""
         rows = steps.batch_size(self._specs)
         # The stock step's plan has the temporaries that blocks do away with.
         relief = 2 * sum(4 * math.prod(kernel.weight.shape) for kernel in base.kernels)
         most = min(rows // 2, max(1, self.stock.largest_batch(rows, budget + relief)))
         while most:
             size = next((n for n in range(most, most * 2 // 3, -1) if rows % n == 0), most)
-            yield replace(base, part_size=size)
+            yield (split := replace(base, part_size=size))
+            if self._try(split) is None:
+                return
             most = size * 2 // 3 if size > 1 else 0
 
     @cached_property
@@ -132,7 +133,7 @@ class Chooser:
                     raise
                 self._sizings[key] = None
                 why = str(error).strip().partition("\n")[0][:200]
-                self.hindrances.append(f"It can't be so that {remedies.describe()[0]}: {why}")
+                self.hindrances.append(f"Tried in vain: {remedies.describe()[-1]} ({why})")
         return self._sizings[key]
 
     def _plan(self, remedies: Remedies, any_batch: bool) -> Sizing:

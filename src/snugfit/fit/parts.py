@@ -69,7 +69,7 @@ def forward_in_parts(model: Any, size: int, recomputes: bool) -> Iterator[None]:
             return total + added * (rows_of(part) / rows), outputs
 
         added, outputs = over_parts(model, body, ops.zeros(()), (args, kwargs), size)
-        model.add_loss(added)
+        keras.Layer.add_loss(model, added)
         return outputs
 
     with patch.dict(vars(model), call=call_in_parts):

@@ -53,10 +53,8 @@ def examine(model: Any, batch: Any, trains: bool, most_rows: int) -> Safety:
         return Safety(Splitting.UNSAFE, "one sample's output depends on the others")
     if not _is_a_mean(count, lambda rows: _added_losses(model, _rows(few, rows))):
         return Safety(Splitting.UNSAFE, "a loss that its layers add is not a mean over samples")
-    if (
-        trains
-        and private.has_stock_step(model)
-        and _loss_is_a_mean(model, few, y, sample_weight, outputs)
+    if not trains or (
+        private.has_stock_step(model) and _loss_is_a_mean(model, few, y, sample_weight, outputs)
     ):
         return Safety(Splitting.SUMMED)
     return Safety(Splitting.FORWARD)

@@ -43,6 +43,9 @@ def train_step(model: Any, size: int | None, kernels: Sequence[BlockedKernel], d
         updating_in_blocks(model.optimizer, kernels, factors, gradients),
     ):
         backend().apply(model.optimizer, gradients, model.trainable_weights)
+    if not backend().METRICS_SEE_MASKS:
+        for output in tensors_of(y_pred)[0]:
+            private.set_keras_mask(output, None)
     return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
 

@@ -60,7 +60,7 @@ class PoolKeeper:
         )()
 
     def _dataset(self, arrays: Any, stock: Callable[[Any], Any]) -> Any:
-        """`stock(arrays)` is Keras's own data set. Given row numbers, it shuffles just as it would."""
+        """`stock(arrays)` is Keras's own data set. Given row numbers, it shuffles the same."""
         flat = steps.specs(arrays)
         total = sum(getattr(array, "nbytes", 0) for array in flat)
         is_plain = all(isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in flat)

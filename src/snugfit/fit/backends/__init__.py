@@ -12,16 +12,17 @@ Tap = Callable[[Any], Any]  # Marks a tensor whose gradient is wanted, and retur
 
 class Backend(Protocol):
     OUT_OF_MEMORY: type[Exception]
+    METRICS_SEE_MASKS: bool
 
     def gradients(
         self, model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]
     ) -> tuple[Any, list[Any], list[Any]]:
-        """`objective` gives a loss and more. Returns the more, and the weights' and taps' gradients."""
+        """`objective` gives a loss and more. Returns that, and the weights' and taps' gradients."""
 
     def scan(
         self, model: Any, body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any
     ) -> tuple[Any, Any]:
-        """Runs `body(carry, item)` along the first axis, strictly in turn, and stacks its outputs."""
+        """Runs `body(carry, item)` along the first axis, in turn, and stacks its outputs."""
 
     def update_rows(
         self,
@@ -48,7 +49,7 @@ class Backend(Protocol):
         """What Keras's loop calls, around a function of one batch."""
 
     def rewinder(self, model: Any) -> Callable[..., Callable[[], bool]]:
-        """Gives a mark to take before a step. Calling the mark undoes the step, or says it can't."""
+        """Gives a mark to take before a step. Calling it undoes the step, or says that it can't."""
 
     def bytes_in_use(self, device: str) -> int | None: ...
 

@@ -1,7 +1,7 @@
 """The Backend for JAX, where a variable's changes are kept in a scope and passed along."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
@@ -10,8 +10,11 @@ import jax
 
 from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
+from snugfit.plan.keras_jobs.on_jax import never
 
 OUT_OF_MEMORY = jax.errors.JaxRuntimeError
+METRICS_SEE_MASKS = False  # Keras's own step loses them here.
+_awaited: list[Any] = []
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:
@@ -24,7 +27,7 @@ def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
 
 
 def _changing(model: Any) -> list[Any]:
-    return [*model.non_trainable_variables, *model.metrics_variables]
+    return list(model.non_trainable_variables) + private.in_scope(model.metrics_variables)
 
 
 def gradients(
@@ -74,20 +77,32 @@ def update_rows(
     rows: int,
     change: Callable[[Any, list[Any]], list[Any]],
 ) -> None:
+    # Unless the loop waits for whatever reads the variables, the compiler copies them.
+    is_late = never(_awaited)
+
+    def changed(start: Any, blocks: list[Any]) -> list[Any]:
+        with private.inner_scope([], []):
+            return change(start, blocks)
+
     def turn(number: Any, wholes: list[Any]) -> list[Any]:
         start = starts.start + number * starts.step
-        with private.inner_scope([], []):
-            blocks = change(
-                start, [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes]
-            )
+        blocks = [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes]
+        # It would copy them too if it fused one variable's read into another's write.
+        blocks = jax.lax.cond(is_late, lambda _, same: same, changed, start, blocks)
         pairs = zip(wholes, blocks, strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(one, block, start, 0) for one, block in pairs]
 
     _assign(variables, jax.lax.fori_loop(0, len(starts), turn, _values(variables)))
 
 
-def only_after(tensors: Sequence[Any]) -> Any:
-    return nullcontext()
+@contextmanager
+def only_after(tensors: Sequence[Any]) -> Iterator[None]:
+    count = len(_awaited)
+    _awaited.extend(tensors)
+    try:
+        yield
+    finally:
+        del _awaited[count:]
 
 
 def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:

@@ -13,6 +13,7 @@ from snugfit.plan.keras_jobs import private
 from snugfit.plan.tf_graph import private as tf_private
 
 OUT_OF_MEMORY = tf.errors.ResourceExhaustedError
+METRICS_SEE_MASKS = True
 _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 _SAMPLED = 2048
 

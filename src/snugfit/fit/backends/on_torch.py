@@ -12,6 +12,7 @@ from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
 
 OUT_OF_MEMORY = torch.OutOfMemoryError
+METRICS_SEE_MASKS = True
 _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 
 

@@ -13,6 +13,8 @@ from snugfit.plan.target import Target
 
 FRAMEWORK = "jax"
 COPIES_TO_INITIALIZE = 2  # Random bits, then the numbers.
+# The CPU's kernel library takes whole chains of layers, whose buffers XLA then does not count.
+_WITHOUT_CPU_LIBRARIES = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def wrap(array: Any) -> Any:
@@ -20,12 +22,39 @@ def wrap(array: Any) -> Any:
 
 
 def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
-    return list(jax.checkpoint(function)(*tensors))
+    """`jax.checkpoint` saves nothing on the CPU, whose compiler drops its barriers."""
+
+    def backward(inputs: Any, gradients: Any) -> Any:
+        def again() -> Any:
+            return jax.vjp(function, *inputs)[1](gradients)
+
+        return jax.lax.cond(never(gradients), _zeros_like(again), again)
+
+    def first(*inputs: Any) -> Any:
+        run = partial(function, *inputs)
+        return jax.lax.cond(never(inputs[0]), _zeros_like(run), run), inputs
+
+    forward = jax.custom_vjp(function)
+    forward.defvjp(first, backward)
+    return list(forward(*tensors))
+
+
+def _zeros_like(run: Callable[[], Any]) -> Callable[[], Any]:
+    return lambda: jax.tree.map(lambda out: jax.numpy.zeros_like(out), jax.eval_shape(run))
+
+
+def never(tensors: Any) -> Any:
+    """False, though a compiler can't tell until it has computed these."""
+    floats = [
+        t for t in jax.tree.leaves(tensors) if jax.dtypes.issubdtype(t.dtype, jax.numpy.floating)
+    ]
+    total = sum((t.sum(dtype="float32") for t in floats), jax.numpy.zeros(()))
+    return (total < 0) & (total > 0)
 
 
 def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -> Traced:
     for_gpu = target.device == "gpu" and xla.can_compile_for(target)
-    measure = partial(_compile, model, verb, batch, target if for_gpu else None)
+    measure = partial(_compile, model, verb, batch, target, for_gpu)
     return Traced(
         xla.CompiledStep(measure, steps.batch_size(batch)),
         f"Keras on JAX, compiled by XLA for the {'GPU' if for_gpu else 'CPU'}",
@@ -34,7 +63,9 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
     )
 
 
-def _compile(model: Any, verb: Verb, batch: Any, gpu: Target | None, size: int) -> xla.Footprint:
+def _compile(
+    model: Any, verb: Verb, batch: Any, target: Target, for_gpu: bool, size: int
+) -> xla.Footprint:
     groups = [model.trainable_variables, model.non_trainable_variables]
     groups += [model.optimizer.variables] if verb == "train" else []
     groups += [model.metrics_variables] if verb != "predict" else []
@@ -47,11 +78,12 @@ def _compile(model: Any, verb: Verb, batch: Any, gpu: Target | None, size: int) 
     if verb == "predict":
         function = jax.jit(lambda *arguments: step(*arguments)[0])
     traced = function.trace(state, steps.map_specs(_abstract, batch))
-    if gpu:
+    if for_gpu:
         return xla.compile_stablehlo(
-            traced.lower(lowering_platforms=("cuda",)).as_text(), gpu, inputs
+            traced.lower(lowering_platforms=("cuda",)).as_text(), target, inputs
         )
-    stats = traced.lower().compile().memory_analysis()
+    options = _WITHOUT_CPU_LIBRARIES if target.device == "gpu" else None
+    stats = traced.lower().compile(options).memory_analysis()
     outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
     return xla.Footprint(inputs, stats.temp_size_in_bytes, outputs)
 

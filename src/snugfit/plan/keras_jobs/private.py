@@ -234,6 +234,12 @@ def inner_scope(variables: Sequence[Any], values: Sequence[Any]) -> Any:
     return scope
 
 
+def in_scope(variables: Sequence[Any]) -> list[Any]:
+    """Those to which the stateless scope around gives a value."""
+    scope = get_stateless_scope()
+    return [variable for variable in variables if scope and id(variable) in scope.state_mapping]
+
+
 @contextmanager
 def probing(model: Any) -> Iterator[Any]:
     """Whatever runs inside changes no variable, and draws the same random numbers each time."""

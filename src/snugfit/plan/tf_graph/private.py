@@ -41,7 +41,8 @@ def optimized_graph(function: Any, batch: Any, quickly: bool) -> Any:
     ):
         with suppress(tf.errors.CancelledError):
             manager.get_cancelable_function(function)(batch)
-        tf.function(lambda: tf.constant(0) + 0, autograph=False)()  # Graphs come with a success.
+        # Graphs come with a success.
+        tf.function(lambda: tf.constant(0) + 0, autograph=False).get_concrete_function()()
     return graphs[0]
 
 

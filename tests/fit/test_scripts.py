@@ -1,0 +1,180 @@
+"""`snugfit fit` on whole scripts, on TensorFlow's real allocator under a hard cap."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+START = """
+import sys
+import keras
+import numpy as np
+from keras import layers
+keras.utils.set_random_seed(1)
+rng = np.random.default_rng(0)
+"""
+END = "\nnp.savez(sys.argv[1], *model.get_weights())\n"
+KERNEL = """
+hidden = [layers.Dense(4000, "tanh"), layers.Dense(20, "tanh")]
+model = keras.Sequential([keras.Input((4000,)), *hidden, layers.Dense(1)])
+model.compile(keras.optimizers.Adam(1e-4, epsilon=1e-4), "mse")
+model.fit(rng.random((48, 4000), "float32"), rng.random(48), batch_size=16, verbose=0)
+"""
+ACTIVATIONS = """
+hidden = [layers.Dense(256, "tanh") for _ in range(8)]
+pooled = layers.GlobalAveragePooling1D()
+model = keras.Sequential([keras.Input((400, 100)), *hidden, pooled, layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.01), "mse", metrics=["mae"])
+x, y = rng.random((400, 400, 100), "float32"), rng.random(400)
+callbacks = [
+    keras.callbacks.ModelCheckpoint(sys.argv[1] + ".keras"),
+    keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+]
+model.fit(x, y, batch_size=64, epochs=2, validation_split=0.2, callbacks=callbacks, verbose=0)
+"""
+# A plan can't see what a Python function allocates.
+HIDDEN = """
+import tensorflow as tf
+
+def scratch(x):
+    return tf.ones((len(x), 1 << 16))[0, 0]
+
+class Greedy(layers.Layer):
+    def call(self, x):
+        return x * tf.ensure_shape(tf.py_function(scratch, [tf.stop_gradient(x)], tf.float32), ())
+
+hidden = [layers.Dense(512, "tanh") for _ in range(10)]
+model = keras.Sequential([keras.Input((30, 8)), Greedy(), *hidden, layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.01), "mse")
+model.fit(rng.random((1024, 30, 8)), rng.random((1024, 30, 1)), batch_size=512, verbose=0)
+print(int(model.optimizer.iterations))
+""".replace("1 << 16", "1 << 18")
+HALF_DONE = """
+import tensorflow as tf
+
+class Failing(keras.optimizers.SGD):
+    def apply(self, gradients, weights=None):
+        super().apply(gradients, weights)
+        with tf.control_dependencies([tf.identity(weight.value) for weight in weights]):
+            tf.py_function(lambda: tf.ones(1 << 30)[0], [], tf.float32)
+
+model = keras.Sequential([keras.Input((200,)), layers.Dense(200), layers.Dense(1)])
+model.compile(Failing(), "mse")
+model.fit(rng.random((64, 200)), rng.random(64), verbose=0)
+"""
+NORMALISED = """
+hidden = [make() for _ in range(4) for make in (lambda: layers.Dense(256), layers.BatchNormalization)]
+model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
+model.compile("adam", "mse")
+model.fit(rng.random((8000, 8)), rng.random(8000), batch_size=8000, verbose=0)
+"""
+
+
+def capped(mebibytes):
+    return os.environ | {
+        "TF_NUM_INTEROP_THREADS": "1",
+        "TF_ENABLE_ONEDNN_OPTS": "0",
+        "TF_CPU_ALLOCATOR_USE_BFC": "true",
+        "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(mebibytes),
+    }
+
+
+class Job:
+    def __init__(self, cli, folder, body):
+        self.cli, self.folder = cli, folder
+        (folder / "train.py").write_text(START + body + END)
+
+    def stock(self, mebibytes):
+        command = [sys.executable, "train.py", "stock"]
+        options = {"capture_output": True, "text": True, "cwd": self.folder}
+        return subprocess.run(command, env=capped(mebibytes), **options)
+
+    def fitted(self, mebibytes, *options):
+        words = "fit", "--device", "cpu", *options, "train.py", "fitted"
+        return self.cli(*words, env=capped(mebibytes), cwd=self.folder)
+
+    def difference(self):
+        assert self.stock(8192).returncode == 0
+        stock, fitted = (np.load(self.folder / f"{name}.npz") for name in ("stock", "fitted"))
+        return max(np.abs(stock[name] - fitted[name]).max() for name in stock)
+
+
+@pytest.fixture
+def job(cli, tmp_path):
+    return lambda body: Job(cli, tmp_path, body)
+
+
+def test_a_huge_kernel_trains_in_little_more_than_its_slots(job):
+    job = job(KERNEL)
+    assert "OOM" in job.stock(215).stderr
+    done = job.fitted(215)
+    assert done.returncode == 0, done.stderr
+    assert "rows at a time" in done.stderr
+    assert job.difference() < 1e-5
+
+
+def test_activations_and_data_train_with_the_same_shuffle_callbacks_and_saving(job):
+    job = job(ACTIVATIONS)
+    assert "OOM" in job.stock(90).stderr
+    done = job.fitted(90)
+    assert done.returncode == 0, done.stderr
+    assert "samples at a time" in done.stderr
+    assert "stays off the device" in done.stderr
+    assert "retracing" not in done.stderr
+    assert job.difference() < 1e-5
+    load = "import sys; sys.modules['snugfit'] = None; import keras; "
+    load += "print(int(keras.saving.load_model('fitted.keras').optimizer.iterations))"
+    assert subprocess.check_output([sys.executable, "-c", load], cwd=job.folder).strip() == b"10"
+
+
+def test_a_job_that_fits_runs_untouched(job):
+    job = job(KERNEL)
+    done = job.fitted(2048)
+    assert done.returncode == 0
+    assert "snugfit:" not in done.stderr
+    assert job.difference() == 0
+
+
+def test_a_step_that_runs_out_all_the_same_is_repeated_once(job):
+    job = job(HIDDEN)
+    done = job.fitted(500)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Tightening" in done.stderr
+    assert done.stdout.strip() == "2"
+    assert job.difference() < 1e-5
+
+
+def test_a_part_applied_update_stops_the_training(job):
+    job = job(HALF_DONE)
+    done = job.fitted(200)
+    assert done.returncode
+    assert "begun to change the weights" in done.stderr
+    assert not (job.folder / "fitted.npz").exists()
+
+
+def test_a_refusal_names_a_budget_that_works_and_what_could_be_allowed(job):
+    job = job(NORMALISED)
+    refused = job.fitted(20)
+    assert refused.returncode == 1
+    assert "keeps statistics of the batch" in refused.stderr
+    assert re.search("--allow batch-statistics .* and fits", refused.stderr)
+    assert job.fitted(re.search(r"\((\d+)MiB\)", refused.stderr)[1]).returncode == 0
+    assert job.fitted(20, "--allow", "batch-statistics").returncode == 0
+
+
+def test_a_plain_pytorch_script_gets_advice(cli, tmp_path):
+    (tmp_path / "loop.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(3000, 3000)\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "for _ in range(3):\n"
+        "    model(torch.ones(8, 3000)).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    done = cli("fit", "--device", "cpu", "--memory", "100MiB", tmp_path / "loop.py")
+    assert done.returncode == 1
+    assert "plain PyTorch script" in done.stderr
+    assert "optimizer" in done.stderr.lower()
