@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 import traceback
 from importlib import import_module
@@ -12,7 +13,7 @@ from typing import NoReturn
 from snugfit.plan import native_writers
 from snugfit.plan.guard import Guard
 from snugfit.plan.launch import ANSWER, REQUEST
-from snugfit.plan.script import is_users, run_script, when_imported
+from snugfit.plan.script import is_own, is_users, run_script, when_imported
 from snugfit.plan.session import Session
 from snugfit.records.errors import SnugfitError
 from snugfit.records.plan import Plan
@@ -25,7 +26,7 @@ NEVER_TRAINS = (
 
 class Child:
     def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
+        self.scratch, self.pid = scratch, os.getpid()
         self.command, target = pickle.loads((scratch / REQUEST).read_bytes())
         self.session = Session(target, Guard(scratch, self.end))
 
@@ -34,7 +35,7 @@ class Child:
         native_writers.cover(self.session.guard)
         when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
         when_imported("torch", lambda: self._hook("torch_ops", "torch", "2.13"))
-        when_imported("tensorflow", self._note_growth)
+        when_imported("tensorflow", self._pretend_gpu)
         try:
             run_script(self.command)
         except SystemExit as exit_:
@@ -53,6 +54,8 @@ class Child:
         (self.scratch / ANSWER).write_bytes(pickle.dumps(answer))
         sys.stdout.flush()
         sys.stderr.flush()
+        if os.getpid() != self.pid:  # In a forked worker, for which the script would wait for ever.
+            os.kill(self.pid, signal.SIGKILL)
         os._exit(0)
 
     def _answer(self, stopped: str | None, error: BaseException | None) -> Plan | str:
@@ -87,10 +90,8 @@ class Child:
                 ),
             )
 
-    def _note_growth(self) -> None:
-        planner = self.session.planner
-        config = sys.modules["tensorflow"].config.experimental
-        config.set_memory_growth = lambda device, enable: setattr(planner, "growth", enable)
+    def _pretend_gpu(self) -> None:
+        import_module("snugfit.plan.tf_graph.pretend_gpu").answer_for_gpu(self.session.planner)
 
 
 def _describe(error: BaseException, is_ours: bool) -> str:
@@ -99,7 +100,9 @@ def _describe(error: BaseException, is_ours: bool) -> str:
     if isinstance(error, SystemExit):
         return f"The script exited with {error.code!r} before it trained."
     frames = traceback.extract_tb(error.__traceback__)
-    shown = [frame for frame in frames if is_users(frame.filename) or frame is frames[-1]]
+    shown = [frame for frame in frames if is_users(frame.filename)]
+    if frames and frames[-1] not in shown and (is_ours or not is_own(frames[-1].filename)):
+        shown.append(frames[-1])
     heading = "The step could not be traced" if is_ours else "The script failed before it trained"
     if os.environ.get("SNUGFIT_DEBUG"):
         shown = list(frames)

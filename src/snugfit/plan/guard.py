@@ -6,10 +6,13 @@ It is stopped where it would save a model, send anything, or run a program that 
 
 import builtins
 import io
+import multiprocessing
 import os
+import re
 import shlex
 import shutil
 import socket
+import ssl
 import sys
 import tempfile
 from collections.abc import Callable
@@ -36,15 +39,19 @@ _HARMLESS = (
     "echo",
 )
 _HARMLESS_GIT = ("rev-parse", "describe", "status", "log", "diff", "version")
-_DOWNLOADERS = (
-    "get_file",
-    "huggingface_hub",
-    "torchvision",
-    "tensorflow_datasets",
-    "sklearn",
-    "hub.py",
+_DOWNLOADERS = (  # The parts of libraries that only fetch.
+    "/keras/src/utils/file_utils.py",
+    "/huggingface_hub/file_download.py",
+    "/huggingface_hub/_snapshot_download.py",
+    "/torchvision/datasets/",
+    "/tensorflow_datasets/",
+    "/sklearn/datasets/",
+    "/torch/hub.py",
 )
+_SHARED_MEMORY = Path("/dev/shm")  # Libraries need it, but people keep data sets there too.
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "KERAS_HOME", "HF_HOME", "TORCH_HOME", "TFDS_DATA_DIR")
+_UNCHANGING = re.compile(r":memory:|[?&]mode=(ro|memory)\b")  # Of SQLite's databases.
+_RUNS_FOR_OTHERS = ("multiprocessing", "futures", "asyncio")
 _open = io.open
 
 
@@ -52,7 +59,7 @@ class Guard:
     def __init__(
         self, scratch: Path, end: Callable[[str | None, BaseException | None], NoReturn]
     ) -> None:
-        """`end` finishes the plan and exits, so that no `except` or `finally` in the script runs."""
+        """`end` finishes the plan and exits, so that the script has no chance to catch it."""
         self.scratch, self.end = scratch, end
         self.has_stand_ins = False  # Whether hollow weights or made-up results exist yet.
         homes = [Path.home() / name for name in (".cache", ".keras", "tensorflow_datasets")]
@@ -77,8 +84,12 @@ class Guard:
         for module, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
             setattr(module, name, self.pretend_to_delete(getattr(module, name)))
         os.rename, os.replace = self._copy_instead(os.rename), self._copy_instead(os.replace)
-        for name in ("send", "sendall"):
-            setattr(socket.socket, name, self._check_sending(getattr(socket.socket, name)))
+        for name in ("chmod", "utime"):
+            setattr(os, name, self._only_own_files(getattr(os, name)))
+        for kind in (socket.socket, ssl.SSLSocket):
+            for name in ("send", "sendall", "sendfile"):
+                setattr(kind, name, self._check_sending(getattr(kind, name)))
+        self._allow_only_forks()
         sys.addaudithook(self._audit)
         landlock.forbid_destroying(outside=self._open_ground)
 
@@ -91,7 +102,7 @@ class Guard:
             f"it calls {name}, which would save stand-in values"
         )
 
-    def path_to_write(self, file: Any, keeps_content: bool = False) -> Any:
+    def path_to_write(self, file: Any, keeps_content: bool = False, must_copy: bool = False) -> Any:
         """Where a write really goes."""
         if (path := self._guarded(file)) is None:
             return file
@@ -100,7 +111,7 @@ class Guard:
         exists = path.exists()
         if path.is_dir() or (exists and not path.is_file()) or not path.parent.is_dir():
             return file  # Not a file's content, or an error that the script should get.
-        if not self.has_stand_ins and (path in self._created or not exists):
+        if not (self.has_stand_ins or must_copy) and (path in self._created or not exists):
             self._note_created(path)
             return file
         copy = self._copies[path] = str(Path(tempfile.mkdtemp(dir=self.scratch), path.name))
@@ -108,6 +119,9 @@ class Guard:
             with _open(path, "rb") as source, _open(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
         return copy
+
+    def path_to_read(self, file: Any) -> Any:
+        return self._copies.get(self._guarded(file) or Path(), file) if self._copies else file
 
     def pretend_to_delete(self, delete: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(delete)
@@ -126,6 +140,8 @@ class Guard:
             return None
         base = f"/proc/self/fd/{folder}" if folder is not None and folder >= 0 else ""
         path = Path(base, os.fsdecode(file)).resolve()
+        if path.is_relative_to(_SHARED_MEMORY) and not path.is_relative_to(self.scratch):
+            return path
         return None if any(map(path.is_relative_to, self._open_ground)) else path
 
     def _note_created(self, path: Path) -> None:
@@ -142,8 +158,8 @@ class Guard:
             if writes and kwargs.get("dir_fd") is None:
                 truncates = how & os.O_TRUNC if isinstance(how, int) else "w" in how
                 file = self.path_to_write(file, keeps_content=not truncates)
-            elif self._copies:
-                file = self._copies.get(self._guarded(file) or Path(), file)
+            else:
+                file = self.path_to_read(file)
             return open_(file, *args, **kwargs)
 
         return redirected
@@ -172,16 +188,38 @@ class Guard:
 
         return copy
 
+    def _only_own_files(self, change: Callable[..., None]) -> Callable[..., None]:
+        @wraps(change)
+        def changed(path: Any, *args: Any, **kwargs: Any) -> None:
+            if not self._guarded(path, kwargs.get("dir_fd")):
+                change(path, *args, **kwargs)
+
+        return changed
+
+    def _allow_only_forks(self) -> None:
+        """A fork keeps the guard. A new interpreter would have none, and would really train."""
+        process: Any = multiprocessing.process.BaseProcess
+        start = process.start
+
+        def start_guarded(worker: Any) -> None:
+            if (
+                getattr(worker, "_start_method", None) or multiprocessing.get_start_method()
+            ) != "fork":
+                self.stop("it starts another Python process, which can't be followed")
+            start(worker)
+
+        process.start = start_guarded
+
     def _check_sending(self, send: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(connection: socket.socket, *args: Any) -> Any:
+        def checked(connection: socket.socket, *args: Any, **kwargs: Any) -> Any:
             self._check_network(connection)
-            return send(connection, *args)
+            return send(connection, *args, **kwargs)
 
         return checked
 
     def _check_network(self, connection: socket.socket) -> None:
         if self.has_stand_ins and connection.family != socket.AF_UNIX:
-            callers = " ".join(f"{code.co_filename} {code.co_name}" for code in _callers())
+            callers = " ".join(Path(code.co_filename).as_posix() for code in _callers())
             if not any(name in callers for name in _DOWNLOADERS):
                 self.stop("it uses the network, and might send stand-in results")
 
@@ -192,12 +230,18 @@ class Guard:
                 path = self._guarded(file)
                 if path and path not in self._created and path.is_file():
                     self.stop(f"it would overwrite {path}")
-            case "os.truncate" | "sqlite3.connect", (file, *_) if file != ":memory:":
-                if (path := self._guarded(file)) and (self.has_stand_ins or event == "os.truncate"):
-                    self.stop(f"it might change {path}")
-            case "socket.connect" | "socket.sendto", (connection, *_):
+            case "os.truncate" | "sqlite3.connect", (file, *_):
+                if file and self._guarded(file) and not _UNCHANGING.search(str(file)):
+                    self.stop(f"it might change {file}")
+            case "os.symlink" | "os.link", (_, link, *_):
+                if self._guarded(link) and not os.path.lexists(link):
+                    self._note_created(Path(os.fsdecode(link)).absolute())
+            case "socket.connect" | "socket.sendto" | "socket.sendmsg", (connection, *_):
                 self._check_network(connection)
-            case ("os.system", (command,)) | ("subprocess.Popen" | "os.exec", (_, command, *_)):
+            case ("os.system", (command,)) | (
+                "subprocess.Popen" | "os.exec" | "os.posix_spawn",
+                (_, command, *_),
+            ):
                 if _is_from_script() and not _is_harmless(command):
                     self.stop("it runs a program, which might change files")
 
@@ -212,9 +256,8 @@ def _callers() -> list[Any]:
 def _is_from_script() -> bool:
     """Libraries run programs to learn about the machine."""
     passing_on = (__file__, "subprocess.py", "<frozen os>")
-    return is_users(
-        next(c.co_filename for c in _callers() if not c.co_filename.endswith(passing_on))
-    )
+    caller = next(c.co_filename for c in _callers() if not c.co_filename.endswith(passing_on))
+    return is_users(caller) or Path(caller).parent.name in _RUNS_FOR_OTHERS
 
 
 def _is_harmless(command: Any) -> bool:
@@ -228,10 +271,9 @@ def _is_harmless(command: Any) -> bool:
             return False
         words = shlex.split(words[2]) or [""]
     program = Path(words[0]).name
-    return (
-        program in _HARMLESS
-        or (program == "git" and words[1:2] and words[1] in _HARMLESS_GIT) is True
-    )
+    if program == "git":
+        return len(words) > 1 and words[1] in _HARMLESS_GIT and "--output" not in " ".join(words)
+    return program in _HARMLESS
 
 
 def remove_created(scratch: Path) -> None:
@@ -240,4 +282,4 @@ def remove_created(scratch: Path) -> None:
         path = Path(os.fsdecode(name))
         # A folder stays if anything that the script did not make has come into it since.
         with suppress(OSError):
-            path.rmdir() if path.is_dir() else path.unlink()
+            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()

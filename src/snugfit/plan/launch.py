@@ -25,6 +25,7 @@ _SETTINGS = {
     "TF_ENABLE_ONEDNN_OPTS": "0",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "PYTHONDONTWRITEBYTECODE": "1",
+    "JOBLIB_MULTIPROCESSING": "0",  # Folds and searches then run where the planner sees them.
     "MPLBACKEND": "Agg",
     "WANDB_MODE": "disabled",
 }

@@ -40,15 +40,17 @@ class Ledger:
     events: array = field(default_factory=lambda: array("q"))  # type: ignore[type-arg]
     held: dict[Hashable, int] = field(default_factory=dict)  # The block of each variable.
     batch: int | None = None  # Of the call being played.
+    replicas: int = 1  # How many cards share that batch.
     spans: list[tuple[Call, int]] = field(default_factory=list)  # With the event that ends each.
-    _resizable: list[tuple[int, int]] = field(default_factory=list)  # A block and its batch.
+    # A block, with the batch and the replicas of its call.
+    _resizable: list[tuple[int, int, int]] = field(default_factory=list)
 
     def allocate(self, tensor: Tensor) -> int:
         block = len(self.tensors)
         self.tensors.append(tensor)
         self.events.append(block)
         if tensor.resize and self.batch:
-            self._resizable.append((block, self.batch))
+            self._resizable.append((block, self.batch, self.replicas))
         return block
 
     def free(self, block: int) -> None:
@@ -57,9 +59,10 @@ class Ledger:
     def trace(self, rebatch: dict[int, int] | None = None) -> Trace:
         """`rebatch` maps a batch size that the script uses to the one to have instead."""
         sizes = array("q", [tensor.size for tensor in self.tensors])
-        for block, batch in self._resizable:
+        for block, batch, replicas in self._resizable:
             resize = self.tensors[block].resize
-            sizes[block] = resize((rebatch or {}).get(batch, batch)) if resize else 0
+            share = -(-(rebatch or {}).get(batch, batch) // replicas)
+            sizes[block] = resize(share) if resize else 0
         return Trace(sizes, self.events, [tensor.owner for tensor in self.tensors])
 
 
@@ -116,9 +119,10 @@ class Calling:
 
     call: Call
     stages: tuple[Stage, ...]
+    replicas: int = 1  # The stages are those of one.
 
     def play(self, ledger: Ledger) -> None:
-        ledger.batch = self.call.batch_size
+        ledger.batch, ledger.replicas = self.call.batch_size, self.replicas
         for stage in self.stages:
             stage.play(ledger)
         ledger.spans.append((self.call, len(ledger.events)))

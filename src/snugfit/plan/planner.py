@@ -20,6 +20,7 @@ _ERROR = {"cpu": 0.03, "gpu": 0.08}
 _ERROR_WHEN_ROUGH = 0.25
 _ERROR_PER_DOUBT = 0.05
 _MOST_DOUBTS = 4
+_LEAST_SAVING = 0.01
 
 
 class Alternative(NamedTuple):
@@ -158,7 +159,10 @@ class Planner:
             kept = [s for s in prefix if not (isinstance(s, Hold) and s.key in without)]
             after = self._size([*kept, calling], capture)
             peak, required = baselines[id(original)]
-            yield _Saving(change, changes_results, peak - after.peak, required - after.required())
+            saved, spared = peak - after.peak, required - after.required()
+            if abs(saved) < _LEAST_SAVING * peak:
+                spared = saved  # Any more would be luck in where the holes fall.
+            yield _Saving(change, changes_results, saved, spared)
 
     def _what_ifs(
         self, sizing: Sizing, required: int, limit: int | None, batch: int | None, most: int | None

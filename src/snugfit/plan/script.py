@@ -50,7 +50,11 @@ def users_line() -> str | None:
 
 
 def is_users(file: str) -> bool:
-    return Frame(file, None).is_users and not file.startswith(_OWN_FOLDER)
+    return Frame(file, None).is_users and not is_own(file)
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
 
 
 def when_imported(name: str, act: Callable[[], None]) -> None:

@@ -49,7 +49,7 @@ class Session:
 
     @contextmanager
     def planning(self) -> Iterator[None]:
-        """Our own work, whose variables are not the script's, and whose errors are not its to catch."""
+        """Our own work: its variables are not the script's, nor its errors for it to catch."""
         self.is_planning = True
         gc.disable()  # Tracing makes millions of objects, and few cycles.
         try:

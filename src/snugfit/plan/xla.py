@@ -14,8 +14,8 @@ from snugfit.records.errors import SnugfitError
 from snugfit.records.heap import Kind, Owner
 
 ROUGH = (
-    "XLA's GPU compiler is not installed, so this is rougher: "
-    "the package's xla extra gives its own figure, with no GPU."
+    "This is rougher than XLA's GPU compiler would give. "
+    "The package's xla extra installs that: it needs no GPU, and covers cards from Pascal on."
 )
 _DEFAULT_CAPABILITY = 8.0
 _OLDEST_CAPABILITY = 6.0

@@ -70,7 +70,7 @@ def capture(
 
     def calling(traced: Traced) -> Calling:
         stages: list[Stage] = [*around, traced.stage, *(Release(hold.key) for hold in around)]
-        return Calling(call, tuple(stages))
+        return Calling(call, tuple(stages), replicas_of(model))
 
     def after(variant: Variant) -> Traced:
         if variant.without and isinstance(traced.stage, Dataflow):  # It needs no second trace.
@@ -79,7 +79,7 @@ def capture(
             return tracer.trace(model, verb, batch, target, any_batch=False)
 
     def alternatives() -> Iterator[Alternative]:
-        for variant in variants(model, verb == "train"):
+        for variant in variants(model, verb == "train", target):
             try:
                 changed = after(variant)
             except Exception:
@@ -89,6 +89,8 @@ def capture(
             )
 
     traced = tracer.trace(model, verb, batch, target, any_batch=True)
+    if replicas_of(model) > 1 and verb == "train":
+        traced.doubts.append("the buffers in which the cards exchange gradients")
     if feed.varies:
         traced.doubts.append(
             f"the length of the data, of which {_BATCHES_SAMPLED} batches were seen"
@@ -104,9 +106,12 @@ def capture(
 
 
 def per_replica(model: Any, batch: Any) -> Any:
+    return steps.resized(batch, math.ceil(steps.batch_size(batch) / replicas_of(model)))
+
+
+def replicas_of(model: Any) -> int:
     strategy = private.strategy_of(model)
-    replicas = strategy.num_replicas_in_sync if strategy else 1
-    return steps.resized(batch, math.ceil(steps.batch_size(batch) / replicas))
+    return int(getattr(strategy, "cards", strategy.num_replicas_in_sync)) if strategy else 1
 
 
 def data_on_device(feed: Feed) -> tuple[Hold, ...]:

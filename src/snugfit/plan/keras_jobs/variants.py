@@ -9,6 +9,9 @@ import keras
 
 from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.keras_jobs.recompute import recomputing
+from snugfit.plan.target import Target
+
+_FIRST_WITH_BFLOAT16 = 8.0  # Older cards widen it again, which saves nothing.
 
 
 class Variant(NamedTuple):
@@ -18,9 +21,11 @@ class Variant(NamedTuple):
     without: frozenset[int] = frozenset()  # The keys of variables that it does away with.
 
 
-def variants(model: Any, trains: bool) -> Iterator[Variant]:
+def variants(model: Any, trains: bool, target: Target | None = None) -> Iterator[Variant]:
     if all(layer.compute_dtype not in ("float16", "bfloat16") for layer in steps.layers_of(model)):
-        yield Variant("mixed precision", True, lambda: mixed_precision(model))
+        is_old = target and target.card and target.card.capability < _FIRST_WITH_BFLOAT16
+        policy = "mixed_float16" if is_old else "mixed_bfloat16"
+        yield Variant("mixed precision", True, lambda: mixed_precision(model, policy))
     if not trains:
         return
     slots = frozenset(id(variable) for variable in model.optimizer.variables if variable.ndim)
@@ -31,15 +36,15 @@ def variants(model: Any, trains: bool) -> Iterator[Variant]:
 
 
 @contextmanager
-def mixed_precision(model: Any) -> Iterator[None]:
-    """In bfloat16, which takes what float16 does and needs no loss scaling."""
+def mixed_precision(model: Any, policy: str = "mixed_bfloat16") -> Iterator[None]:
+    """By default in bfloat16, which takes what float16 does and needs no loss scaling."""
     with ExitStack() as stack:
         for layer in steps.layers_of(model):
             if layer.dtype_policy.name == "float32" and not isinstance(
                 layer, keras.layers.InputLayer
             ):
                 stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
-                layer.dtype_policy = "mixed_bfloat16"
+                layer.dtype_policy = policy
         yield
 
 

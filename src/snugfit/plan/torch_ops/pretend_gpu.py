@@ -11,6 +11,16 @@ from snugfit.plan.script import is_users
 from snugfit.plan.torch_ops import private
 from snugfit.plan.torch_ops.recorder import Recorder
 
+# Autocast runs these in float32 on a GPU, but not on the CPU.
+_IN_FULL_PRECISION = {"softmax", "log_softmax", "layer_norm", "group_norm", "normalize"}
+_IN_FULL_PRECISION |= {"exp", "log", "pow", "__pow__", "rsqrt", "softplus", "cumsum", "interpolate"}
+_ATTENTION_DROPOUT = 10  # Its place among the arguments of multi_head_attention_forward.
+
+
+def _is_autocast(tensor: Any) -> bool:
+    is_half = getattr(tensor, "dtype", None) in (torch.float16, torch.bfloat16)
+    return is_half and torch.is_autocast_enabled("cpu")
+
 
 def _is_cuda(device: Any) -> bool:
     is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
@@ -45,6 +55,8 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 block.on_device = True
                 return made
             return self._move(made, True)
+        if self.on_gpu and name in _IN_FULL_PRECISION and args and _is_autocast(args[0]):
+            args = (args[0].float(), *args[1:])
         if self.on_gpu and name in _FUSED:
             return _FUSED[name](self, function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -80,6 +92,12 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return function(*args[:4], 0.0, *args[5:], **kwargs)
         return function(*args, **kwargs | {"dropout_p": 0.0})
 
+    def _multi_head(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """The attention inside it is not seen from here."""
+        if not kwargs.get("need_weights", True):
+            args = (*args[:_ATTENTION_DROPOUT], 0.0, *args[_ATTENTION_DROPOUT + 1 :])
+        return function(*args, **kwargs)
+
     def _recurrent(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self.recorder.doubt("cuDNN's own buffers")
         return function(*args, **kwargs)
@@ -88,6 +106,7 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 _FUSED: dict[str, Callable[..., Any]] = {
     "dropout": PretendGpu._dropout,
     "scaled_dot_product_attention": PretendGpu._attention,
+    "multi_head_attention_forward": PretendGpu._multi_head,
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), PretendGpu._recurrent),
 }
 

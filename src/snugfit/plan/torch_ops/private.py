@@ -19,6 +19,16 @@ def in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """Autograd numbers its nodes in the order in which the forward pass makes them."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def mutates(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 

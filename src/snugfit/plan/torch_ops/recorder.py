@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
         self._weights: dict[int, str] = {}  # By storage.
         self._weight_shapes: set[tuple[int, ...]] = set()
         self._doubts: dict[str, None] = {}
+        self._node_layers = [(0, "")]  # The first autograd node of each stretch in one layer.
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -68,9 +70,11 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
 
         def enter(module: Any, _: Any) -> None:
             self.layers.append(names.get(id(module)) or (self.layers or [""])[-1])
+            self._node_layers.append((private.next_node_number(), self.layers[-1]))
 
         def leave(*_: Any) -> None:
             del self.layers[-1:]
+            self._node_layers.append((private.next_node_number(), (self.layers or [""])[-1]))
 
         hooks = torch.nn.modules.module
         with ExitStack() as stack:
@@ -198,5 +202,8 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
             is_from_weights = bool(given) and state >= len(given) and shape in self._weight_shapes
             return Kind.WEIGHTS if is_from_weights else Kind.ACTIVATIONS, self.layers[-1]
         if private.in_backward_pass():
-            return Kind.GRADIENTS if shape in self._weight_shapes else Kind.ACTIVATIONS, inherited
+            node = private.running_node_number() or 0
+            place = bisect_right(self._node_layers, node, key=lambda stretch: stretch[0])
+            kind = Kind.GRADIENTS if shape in self._weight_shapes else Kind.ACTIVATIONS
+            return kind, self._node_layers[place - 1][1] or inherited
         return Kind.OPTIMIZER if self.is_updating else Kind.ACTIVATIONS, inherited or "input"

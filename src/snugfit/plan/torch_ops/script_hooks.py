@@ -37,6 +37,12 @@ def install(session: Session) -> None:
     session.before_keras.append(loop.close)
 
 
+def _layer_name(path: str, module: Any) -> str:
+    """A place in a Sequential says little without the kind of layer."""
+    kind = type(module).__name__
+    return f"{kind} {path}" if path.isdigit() else path or kind
+
+
 class _Loop:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -120,13 +126,14 @@ class _Loop:
         if module not in self._weights:
             self._weights[module] = sum(weight.numel() for weight in module.parameters())
             self._names.update(
-                {id(part): name or type(part).__name__ for name, part in module.named_modules()}
+                {id(part): _layer_name(name, part) for name, part in module.named_modules()}
             )
         if not self._weights[module]:
             return  # A loss, or a transform of the data.
-        state = (*module.named_parameters(), *module.named_buffers())
         recorder.name_parameters(
-            (tensor, name.rpartition(".")[0] or name) for name, tensor in state
+            (tensor, self._names.get(id(part), ""))
+            for part in module.modules()
+            for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False))
         )
         recorder.module_calls += 1
         self._deadline = min(self._deadline, time.monotonic() + MOST_SECONDS)

@@ -1,0 +1,186 @@
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from textwrap import dedent
+
+import pytest
+
+MIB, GIB = 1 << 20, 1 << 30
+HAS_XLA = any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+FINE_TUNE = """
+    import keras, numpy as np
+    from keras import layers
+
+    first = layers.Conv2D(32, 3, padding="same", activation="relu", name="first")
+    second = layers.Conv2D(32, 3, padding="same", activation="relu", name="second")
+    base = keras.Sequential([first, second, layers.GlobalAveragePooling2D()])
+    model = keras.Sequential([keras.Input((64, 64, 3)), base, layers.Dense(10, "softmax")])
+    x, y = np.zeros((160, 64, 64, 3), "float32"), np.zeros(160, "int64")
+    base.trainable = False
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    history = model.fit(x, y, batch_size=64, epochs=3, validation_split=0.2)
+    assert len(history.history["val_accuracy"]) == 3
+    base.trainable = True
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.fit(x, y, batch_size=64)
+    assert model.predict(x).shape == (160, 10)
+"""
+FEATURE_MAP = 64 * 64 * 64 * 32 * 4
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_a_fine_tune_peaks_after_unfreezing(plan, job, backend):
+    options = "--gpu", "GTX 1080", "--html", job.parent / "plan.html"
+    answer = plan(FINE_TUNE, *options, KERAS_BACKEND=backend)
+
+    worst, *others = answer["calls"]
+    assert (worst["name"], worst["place"]) == ("fit", "train.py:15")
+    assert {call["name"] for call in others} == {"fit", "validation", "predict"}
+    assert all(call["peak_bytes"] > FEATURE_MAP / 2 for call in others)
+    assert 2 * FEATURE_MAP < answer["peak_bytes"] < 8 * FEATURE_MAP
+    assert answer["peak_bytes"] == sum(answer["by_kind"].values())
+    parts = ("peak_bytes", "fragmentation_bytes", "workspace_bytes")
+    assert answer["required_bytes"] == sum(answer[part] for part in parts)
+    assert answer["limit_bytes"] + answer["context_bytes"] == pytest.approx(8 * GIB, rel=0.03)
+    assert (answer["fits"], answer["borderline"]) == (True, False)
+    assert (answer["diagnosis"], answer["stopped"]) == (None, None)
+    assert answer["batch_size"] == 64 < answer["max_batch_size"]
+    is_rough = backend != "torch" and not HAS_XLA
+    assert any("rougher" in caveat for caveat in answer["caveats"]) == is_rough
+
+    peaks = {one["change"]: one["peak_bytes"] for one in answer["what_ifs"]}
+    assert {"recomputing activations", "SGD with no momentum", "mixed precision"} < set(peaks)
+    assert peaks["a batch of 32"] < 0.6 * answer["peak_bytes"]
+    page = (job.parent / "plan.html").read_text("utf-8")
+    assert all(words in page for words in ("It fits", "<svg", "train.py:15", "a batch of 32"))
+
+
+def test_a_layer_too_large_for_the_card_is_named_and_never_allocated(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+
+        tf.config.experimental.set_memory_growth(tf.config.list_physical_devices("GPU")[0], True)
+        wide = keras.layers.Dense(100_000, name="wide")
+        model = keras.Sequential([keras.Input((100_000,)), wide, keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=False)
+        model.fit(np.zeros((8, 100_000), "float32"), np.zeros(8))
+    """
+    answer = plan(script, "--gpu", "A100 80GB")
+    assert (answer["fits"], answer["max_batch_size"]) == (False, 0)
+    assert answer["peak_bytes"] > 4 * 4 * 100_000**2
+    assert answer["diagnosis"]["cause"] == "model-state"
+    assert "wide" in json.dumps(answer["diagnosis"])
+    assert next(iter(answer["by_layer"])) == "wide"
+    [sgd] = (one for one in answer["what_ifs"] if "SGD" in one["change"])
+    assert sgd["saves_bytes"] >= 2 * 4 * 100_000**2
+
+
+def test_folds_do_not_add_up_and_the_scripts_own_cap_counts(plan):
+    script = """
+        import gc, keras, numpy as np, tensorflow as tf
+
+        for gpu in tf.config.list_physical_devices("GPU"):
+            cap = tf.config.LogicalDeviceConfiguration(memory_limit=2048)
+            tf.config.set_logical_device_configuration(gpu, [cap])
+        x = np.zeros((64, 2048), "float32")
+        for fold in range(4):
+            model = keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2048)])
+            model.compile("adam", "mse", jit_compile=False)
+            model.fit(x, x)
+            del model
+            keras.backend.clear_session()
+            gc.collect()
+        raise ValueError("the scores are all zero")
+    """
+    answer = plan(script, "--gpu", "T4")
+    peaks = [call["peak_bytes"] for call in answer["calls"]]
+    assert len(peaks) == 4
+    assert max(peaks) < 1.05 * min(peaks)
+    assert answer["limit_bytes"] == 2 * GIB
+    assert "the scores are all zero" in answer["stopped"]
+
+
+def test_a_mirrored_job_is_planned_for_one_replica(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+
+        with tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"]).scope():
+            layers = keras.layers.Dense(4096, "relu"), keras.layers.Dense(1)
+            model = keras.Sequential([keras.Input((16,)), *layers])
+            model.compile("adam", "mse")
+        x = np.zeros((8192, 16), "float32")
+        model.fit(x, x[:, :1], batch_size=8192)
+    """
+    answer = plan(script, "--gpu", "T4")
+    hidden = 4096 * 4096 * 4
+    assert answer["batch_size"] == 8192
+    assert 2 * hidden <= answer["peak_bytes"] < 4 * hidden
+    assert "as a graph" in answer["method"]
+
+
+def test_a_model_in_a_notebook_is_planned_and_left_as_it_was():
+    script = """
+        import keras, numpy as np, pytest, snugfit
+
+        layers = keras.layers.Dense(1024, "relu"), keras.layers.Dense(10, "softmax")
+        model = keras.Sequential([keras.Input((64,)), *layers])
+        with pytest.raises(Exception, match="compiled"):
+            snugfit.plan_model(model, gpu="T4")
+        model.compile("adam", "sparse_categorical_crossentropy", jit_compile=False)
+        before = model.get_weights()
+        plan = snugfit.plan_model(model, batch_size=16384, gpu="T4")
+        assert plan.fits and "It fits" in str(plan) and "It fits" in plan._repr_html_()
+        assert not model.optimizer.built
+        assert all(map(np.array_equal, before, model.get_weights()))
+
+        x, y = np.ones((16384, 64), "float32"), np.zeros(16384)
+        tight = snugfit.plan_model(model, x, y, batch_size=16384, memory=plan.peak_bytes)
+        assert not tight.fits and 0 < tight.max_batch_size < 16384
+        assert tight.diagnosis.cause == "activations"
+        edge = snugfit.plan_model(model, batch_size=16384, memory=plan.required_bytes)
+        assert edge.fits and str(edge).startswith("Borderline")
+
+        model.fit(x[:8], y[:8], verbose=0)
+        assert not np.array_equal(before[0], model.get_weights()[0])
+    """
+    run_python(script)
+
+
+def test_a_job_runs_in_the_pool_that_was_planned(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+        from keras import layers
+
+        stack = [layers.Conv2D(32, 3, activation="relu"), layers.MaxPooling2D(), layers.Flatten()]
+        model = keras.Sequential([keras.Input((64, 64, 3)), *stack, layers.Dense(256)])
+        model.compile("adam", "mse")
+        model.fit(np.ones((384, 64, 64, 3), "float32"), np.ones((384, 256)), 128, verbose=0)
+        print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
+    """
+    answer = plan(script, "--device", "cpu")
+    peak = run_python(
+        script,
+        TF_NUM_INTEROP_THREADS="1",
+        TF_ENABLE_ONEDNN_OPTS="0",
+        TF_CPU_ALLOCATOR_USE_BFC="true",
+        TF_CPU_BFC_MEM_LIMIT_IN_MB=str(answer["required_bytes"] // MIB),
+    )
+    # The pool's own peak counts the padding of its chunks, so it can only be the higher.
+    assert 0.75 * int(peak) < answer["peak_bytes"] < 1.05 * int(peak)
+    assert answer["required_bytes"] < 2 * int(peak)
+
+
+def run_python(script, **variables):
+    settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""} | variables
+    done = subprocess.run(
+        [sys.executable, "-c", dedent(script)],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from snugfit.devices.nvml import visible_cards
+
+LOOP = """
+    import sys, torch
+    from torch import nn
+    from torch.utils.data import DataLoader, TensorDataset
+
+    batch, half = int(sys.argv[1]), "half" in sys.argv
+    assert torch.cuda.is_available()
+    device = torch.device("cuda")
+    convolutions = nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1)
+    net = nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    net.to(device)
+    data = TensorDataset(torch.randn(4096, 3, 64, 64), torch.randint(10, (4096,)))
+    loader = DataLoader(data, batch, shuffle=True, num_workers=2, pin_memory=True)
+    optimizer = torch.optim.AdamW(net.parameters())
+    scaler = torch.amp.GradScaler("cuda", enabled=half)
+    for epoch in range(2):
+        for x, y in loader:
+            optimizer.zero_grad()
+            with torch.autocast("cuda", enabled=half):
+                loss = nn.functional.cross_entropy(net(x.cuda(non_blocking=True)), y.to(device))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            print(loss.item())
+        with torch.no_grad(), torch.autocast("cuda", enabled=half):
+            right = sum((net(x.to(0)).argmax(1).cpu() == y).sum().item() for x, y in loader)
+"""
+FEATURE_MAP = 256 * 32 * 64 * 64 * 4
+
+
+def test_the_largest_batch_fits_when_it_is_planned_again(plan):
+    answer = plan(LOOP, "--memory", "400MiB", arguments=[256])
+    assert (answer["fits"], answer["batch_size"], answer["stopped"]) == (False, 256, None)
+    assert 3 * FEATURE_MAP <= answer["peak_bytes"] < 4 * FEATURE_MAP
+    assert "data" not in answer["by_kind"]  # It stays on the host.
+    assert answer["by_layer"].get("Linear 5", 0) < FEATURE_MAP / 100
+    assert answer["diagnosis"]["cause"] == "activations"
+    assert "Conv2d" in json.dumps(answer["diagnosis"])
+
+    again = plan(LOOP, "--memory", "400MiB", arguments=[answer["max_batch_size"]])
+    assert (again["fits"], again["borderline"]) == (True, True)
+
+    half = plan(LOOP, "--gpu", "T4", arguments=[256, "half"])
+    [priced] = (one for one in answer["what_ifs"] if one["change"] == "mixed precision")
+    assert half["peak_bytes"] < 0.6 * answer["peak_bytes"]
+    assert priced["peak_bytes"] == pytest.approx(half["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.skipif(bool(visible_cards()), reason="the local card would be the target")
+def test_with_no_card_the_smallest_that_fit_are_listed(run_plan):
+    script = """
+        import torch
+
+        data = torch.zeros(2**28, 16, device="cuda")
+        net = torch.nn.Linear(16, 1).cuda()
+        optimizer = torch.optim.SGD(net.parameters())
+        while True:
+            net(data[:64]).sum().backward()
+            optimizer.step()
+    """
+    done = run_plan(script)
+    assert done.returncode == 0
+    assert "data 16.00 GiB" in done.stdout
+    assert "L4 (24 GiB)" in done.stdout
+    assert "T4" not in done.stdout
+    assert "Planning stopped" in done.stdout
+
+
+def test_a_shape_that_depends_on_data_is_named(plan):
+    script = """
+        import torch
+
+        class Picky(torch.nn.Linear):
+            def forward(self, x):
+                y = super().forward(x)
+                return y[y > 0]
+
+        net = Picky(512, 512).cuda()
+        net(torch.ones(512, 512).cuda()).sum().backward()
+    """
+    answer = plan(script, "--gpu", "T4")
+    assert "the shape of index in Picky" in answer["caveats"][0]
