@@ -53,6 +53,16 @@ def initializing_with(choose: Callable[[Any, Any], Any]) -> Any:
     )
 
 
+def initializing_within(scope: Callable[[], AbstractContextManager[Any]]) -> Any:
+    initialize = backend.Variable._initialize_with_initializer
+
+    def initialize_within(variable: Any, initializer: Any) -> None:
+        with scope():
+            initialize(variable, initializer)
+
+    return patch.object(backend.Variable, "_initialize_with_initializer", initialize_within)
+
+
 def on_host() -> Any:
     return keras.device("cpu:0") if keras.config.backend() == "tensorflow" else nullcontext()
 
