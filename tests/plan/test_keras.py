@@ -121,6 +121,70 @@ def test_a_mirrored_job_is_planned_for_one_replica(plan):
     assert "as a graph" in answer["method"]
 
 
+def test_unusual_models_in_one_script(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+        from keras import layers
+
+        class Pair(keras.Model):  # Two optimizers, no call, and nothing built until it trains.
+            def __init__(self):
+                super().__init__()
+                self.parts = layers.Dense(1024), layers.Dense(1024)
+                self.optimizers = keras.optimizers.Adam(), keras.optimizers.Adam()
+
+            def train_step(self, x):
+                for part, optimizer in zip(self.parts, self.optimizers):
+                    with tf.GradientTape() as tape:
+                        loss = tf.reduce_sum(part(x))
+                    optimizer.apply(tape.gradient(loss, part.weights), part.weights)
+                return {"gap": loss}
+
+        pair = Pair()
+        pair.compile(jit_compile=False)
+        endless = tf.data.Dataset.from_tensors(tf.ones((4, 1024))).repeat()
+        assert pair.fit(endless, steps_per_epoch=9).history["gap"]
+
+        texts = tf.constant(["a b c", "d e"] * 64)
+        words = layers.TextVectorization(output_sequence_length=500, vocabulary=list("abcde"))
+        stack = words, layers.Embedding(8, 256), layers.GlobalMaxPooling1D(), layers.Dense(1)
+        model = keras.Sequential([keras.Input((), dtype="string"), *stack])
+        model.compile("sgd", "mse")
+        model.fit(texts, np.ones(128), batch_size=128)
+
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        saved = keras.saving.serialize_keras_object(model)
+        loaded = keras.saving.deserialize_keras_object(saved)
+        loaded.evaluate(np.ones((4, 4)), np.ones(4))
+        while True:
+            loaded.optimizer.apply(loaded.get_weights(), loaded.weights)
+    """
+    answer = plan(script, "--device", "cpu")
+    pair, text, loaded = sorted(answer["calls"], key=lambda call: call["place"])
+    assert pair["peak_bytes"] > 2 * 3 * 4 * MIB  # Each kernel has two slots.
+    assert text["peak_bytes"] > 128 * 500 * 256 * 4
+    assert loaded["name"] == "evaluate"
+    assert "a loop of its own" in answer["stopped"]
+
+
+@pytest.mark.skipif(not HAS_XLA, reason="needs the xla extra")
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_xlas_own_compiler_gives_the_figure_for_a_card(plan, backend):
+    script = """
+        import keras, numpy as np
+
+        layers = keras.layers.Dense(4096, "relu"), keras.layers.Dense(64)
+        model = keras.Sequential([keras.Input((64,)), *layers])
+        model.compile("adam", "mse")
+        x = np.ones((4096, 64), "float32")
+        model.fit(x, x, batch_size=4096)
+    """
+    answer = plan(script, "--gpu", "GTX 1080", KERAS_BACKEND=backend)
+    assert "compiled by XLA for the GPU" in answer["method"]
+    assert not answer["caveats"]
+    assert 64 * MIB < answer["peak_bytes"] < 256 * MIB
+
+
 def test_a_model_in_a_notebook_is_planned_and_left_as_it_was():
     script = """
         import keras, numpy as np, pytest, snugfit

@@ -86,3 +86,35 @@ def test_a_shape_that_depends_on_data_is_named(plan):
     """
     answer = plan(script, "--gpu", "T4")
     assert "the shape of index in Picky" in answer["caveats"][0]
+
+
+def test_every_way_to_the_card_counts(plan):
+    script = """
+        import torch
+
+        net = torch.nn.Linear(16, 1).to(torch.accelerator.current_accelerator())
+        weight, size = next(net.parameters()), 2**24
+        assert weight.is_cuda
+        torch.cuda.Event(enable_timing=True).record()
+        on_host = torch.ones(size)
+        on_card = [
+            on_host.to(weight.device),
+            on_host.to(device="cuda:0", dtype=torch.int32),
+            on_host.type(torch.cuda.FloatTensor),
+            torch.ones(size, device=weight.device),
+        ]
+        torch.set_default_device("cuda")
+        on_card.append(torch.ones(size))
+        net(torch.ones(4, 16)).sum().backward()
+    """
+    assert plan(script, "--gpu", "T4")["peak_bytes"] == pytest.approx(5 * 4 * 2**24, rel=0.01)
+
+
+def test_attention_on_a_card_never_forms_its_scores(plan):
+    script = """
+        import torch
+
+        net = torch.nn.TransformerEncoderLayer(64, 8, 64, dropout=0.1, batch_first=True).cuda()
+        net(torch.ones(2, 4096, 64).cuda()).sum().backward()
+    """
+    assert plan(script, "--gpu", "T4")["peak_bytes"] < 2 * 8 * 4096**2 * 4 / 10

@@ -36,6 +36,10 @@ class Child:
         when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
         when_imported("torch", lambda: self._hook("torch_ops", "torch", "2.13"))
         when_imported("tensorflow", self._pretend_gpu)
+        when_imported(
+            "tf_keras",
+            lambda: self.session.stop("it imports Keras 2, and only Keras 3 can be planned"),
+        )
         try:
             run_script(self.command)
         except SystemExit as exit_:

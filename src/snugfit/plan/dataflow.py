@@ -183,7 +183,8 @@ class _Run:
         return sorted(followers, key=lambda number: hash((operations[number].rank, *salt)) % 8191)
 
     def _make_ready(self, numbers: list[int], worker: int) -> None:
-        inline, costly = self.inline[worker], []
+        inline = self.inline[worker]
+        costly: list[int] = []
         for number in numbers:
             is_cheap = self.flow.in_order_of_readiness or self.flow.operations[number].is_cheap
             (inline if is_cheap else costly).append(number)

@@ -15,6 +15,7 @@ from snugfit.plan.target import Target
 MOST_CALLS = 30
 MOST_REPEATS = 300
 MOST_SECONDS = 90  # After the first call.
+OWN_LOOP = "it trains a Keras model in a loop of its own, and only fit can be planned"
 
 
 class Session:

@@ -132,7 +132,8 @@ def data_on_device(feed: Feed) -> tuple[Hold, ...]:
 def _waiting_batches(feed: Feed, target: Target) -> Iterator[Hold]:
     """tf.data prepares batches ahead, and on the CPU they are in the same pool."""
     if target.device == "cpu" and keras.config.backend() == "tensorflow":
-        for _ in range(min(_BATCHES_PREFETCHED, (feed.batches or math.inf) - 1)):  # type: ignore[call-overload]
+        following = feed.batches - 1 if feed.batches else _BATCHES_PREFETCHED
+        for _ in range(min(_BATCHES_PREFETCHED, following)):
             for spec in steps.specs(feed.batch):
                 owner = Owner(Kind.ACTIVATIONS, "input", spec.shape, spec.dtype)
                 resize = scaling(spec.size, steps.batch_size(feed.batch), 1)

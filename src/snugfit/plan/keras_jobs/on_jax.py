@@ -1,8 +1,11 @@
 """A Keras step on JAX, from XLA's own account of it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import jax
 
@@ -77,7 +80,8 @@ def _compile(
     function = jax.jit(lambda *arguments: step(*arguments), donate_argnums=0)
     if verb == "predict":
         function = jax.jit(lambda *arguments: step(*arguments)[0])
-    traced = function.trace(state, steps.map_specs(_abstract, batch))
+    with _attention_for_the_cpu() if target.device == "gpu" and not for_gpu else nullcontext():
+        traced = function.trace(state, steps.map_specs(_abstract, batch))
     if for_gpu:
         return xla.compile_stablehlo(
             traced.lower(lowering_platforms=("cuda",)).as_text(), target, inputs
@@ -86,6 +90,13 @@ def _compile(
     stats = traced.lower().compile(options).memory_analysis()
     outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
     return xla.Footprint(inputs, stats.temp_size_in_bytes, outputs)
+
+
+def _attention_for_the_cpu() -> Any:
+    """JAX asks for a float16 product that only a GPU has. The bfloat16 one is of the same size."""
+    presets = jax.lax.DotAlgorithmPreset
+    same_size = SimpleNamespace(**presets.__members__ | {"F16_F16_F32": presets.BF16_BF16_F32})
+    return patch("jax._src.lax.DotAlgorithmPreset", same_size)  # Private. Tested with 0.10.
 
 
 def _abstract(array: Any) -> Any:

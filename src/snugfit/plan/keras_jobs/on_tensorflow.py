@@ -1,7 +1,7 @@
 """A Keras step on TensorFlow: as a graph, or compiled by XLA."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -82,6 +82,16 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
     return traced
 
 
+def build_by_tracing(model: Any, verb: Verb, batch: Any) -> Any:
+    """Makes the variables of a step that the user wrote, and gives what the step returns.
+
+    Such a model may have several optimizers, and no `call`.
+    """
+    step = _function(model, getattr(model, f"{verb}_step"))
+    with private.initializing_within(tf.init_scope):
+        return step.get_concrete_function(_tensor_specs(batch)).structured_outputs
+
+
 def uses_xla(model: Any, target: Target) -> bool:
     """What Keras would choose on the target, which may not be this machine."""
     if private.jit_compile_as_given(model) != "auto" or model.run_eagerly:
@@ -149,7 +159,7 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
     graph = function.graph
     keys = private.variable_keys(model)
     variables = {id(variable.handle): variable for variable in graph.variables}
-    arguments = [
+    arguments: list[tuple[tuple[int, ...], Any, Hashable]] = [
         (tuple(out.shape) if out.shape.rank else (), out.dtype, None) for out in graph.inputs
     ]
     for place, outside in enumerate(
@@ -158,11 +168,12 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         if (variable := variables.get(id(outside))) is not None:
             key = keys.get(id(outside), ("elsewhere", id(outside)))
             arguments[place] = (tuple(variable.shape), variable.dtype, key)
-    optimizer = getattr(model, "optimizer", None)
+    optimizer = private.updating_optimizer(model)
     interpreter = Interpreter(
         arguments,
         {operation.name: operation for operation in graph.get_operations()},
-        {layer.name for layer in steps.layers_of(model)} - {model.name},
+        {layer.name for layer in steps.layers_of(model) if not layer.name.endswith("_cell")}
+        - {model.name},
         optimizer.name if optimizer else None,
         batching,
         target.device == "gpu",

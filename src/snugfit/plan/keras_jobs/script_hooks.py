@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -12,7 +14,7 @@ from snugfit.plan.keras_jobs import calls, private, steps
 from snugfit.plan.keras_jobs.hollowing import hollow_out
 from snugfit.plan.keras_jobs.steps import Verb
 from snugfit.plan.ledger import Hold
-from snugfit.plan.session import Session
+from snugfit.plan.session import OWN_LOOP, Session
 from snugfit.records.plan import Call
 
 _MOST_EPOCHS_REPORTED = 10_000
@@ -36,6 +38,7 @@ def install(session: Session) -> None:
     for module, name in private.SAVERS:
         setattr(module, name, session.guard.stopper(name))
     _skip_loading_weights()
+    _stop_at_own_loop(stand_ins)
 
     compile_ = keras.Model.compile
 
@@ -43,7 +46,9 @@ def install(session: Session) -> None:
         compile_(model, **arguments)
         private.note_jit_compile(model, arguments["jit_compile"])
 
-    keras.Model.compile = _replacing(compile_, compile_and_note)
+    # On the class that defines it: Keras won't compile a loaded model that seems to override it.
+    trainer: Any = next(parent for parent in keras.Model.__mro__ if "compile" in vars(parent))
+    trainer.compile = _replacing(compile_, compile_and_note)
 
 
 def _replacing(method: Callable[..., Any], stand_in: Callable[[Any, dict[str, Any]], Any]) -> Any:
@@ -54,6 +59,19 @@ def _replacing(method: Callable[..., Any], stand_in: Callable[[Any, dict[str, An
         return stand_in(model, dict(list(bound.arguments.items())[1:]))
 
     return replacement
+
+
+def _stop_at_own_loop(stand_ins: "_StandIns") -> None:
+    """It would really train, on hollow weights."""
+    apply = keras.optimizers.Optimizer.apply
+
+    @functools.wraps(apply)
+    def apply_if_planning(*args: Any, **kwargs: Any) -> Any:
+        if not (stand_ins.is_building or stand_ins.session.is_planning):
+            stand_ins.session.stop(OWN_LOOP)
+        return apply(*args, **kwargs)
+
+    keras.optimizers.Optimizer.apply = apply_if_planning
 
 
 def _skip_loading_weights() -> None:
@@ -71,6 +89,10 @@ def _skip_loading_weights() -> None:
 class _StandIns:
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.is_building = False
+        self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._counter = itertools.count()
+        self._log_names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
     def fit(self, model: Any, given: dict[str, Any]) -> Any:
         data = given["x"], given["y"], given["sample_weight"]
@@ -126,17 +148,33 @@ class _StandIns:
         session = self.session
         if verb != "predict":
             private.require_compiled(model, name)
-        private.build_for(model, feed.batch, verb)
+        self._build(model, verb, feed)
         held += calls.data_on_device(feed)
         variables = tuple((id(v), v.trainable) for v in private.all_variables(model))
-        if session.is_new((verb, variables, tuple(steps.specs(feed.batch)), feed.whole_arrays)):
+        # A new model may lie at the addresses of one that has gone, so each gets a number.
+        number = self._numbers.setdefault(model, next(self._counter))
+        data = tuple(steps.specs(feed.batch)), feed.whole_arrays
+        if session.is_new((verb, number, variables, data)):
             call = Call(name, session.place(), steps.batch_size(feed.batch))
             with session.planning():
                 session.planner.add(calls.capture(model, verb, feed, call, session.target, held))
         return held
 
+    def _build(self, model: Any, verb: Verb, feed: calls.Feed) -> None:
+        is_stock = verb != "train" or private.has_stock_step(model)
+        if is_stock or keras.config.backend() != "tensorflow":
+            private.build_for(model, feed.batch, verb)
+        elif model not in self._log_names or not model.optimizer.built:
+            from snugfit.plan.keras_jobs.on_tensorflow import build_by_tracing
+
+            self.is_building = True
+            logs = build_by_tracing(model, verb, calls.per_replica(model, feed.batch))
+            self.is_building = False
+            self._log_names[model] = list(logs) if isinstance(logs, dict) else []
+
     def _logs(self, model: Any) -> dict[str, float]:
-        return dict.fromkeys(sorted(private.metric_names(model), key=lambda n: n != "loss"), 0.0)
+        names = self._log_names.get(model) or private.metric_names(model)
+        return dict.fromkeys(sorted(names, key=lambda name: name != "loss"), 0.0)
 
     def _results(self, model: Any, given: dict[str, Any]) -> Any:
         logs = self._logs(model)

@@ -94,7 +94,9 @@ class Interpreter:
             self.operations[firing].inputs += [v.number for v in (value, *lists.contents(value))]
 
     def doubt(self, what: str, where: str) -> None:
-        layer = next((part for part in reversed(where.split("/")) if part in self.layers), where)
+        named = (part for part in reversed(where.split("/")) if part in self.layers)
+        is_update = self.optimizer and f"{self.optimizer}/" in where
+        layer = next(named, "the optimizer" if is_update else where)
         self.doubts[f"{what} in {layer}"] = None
 
     def value(self, shape: Shape, dtype: Any, layer: str = "", known: Any = None) -> Value:
@@ -215,6 +217,8 @@ class Interpreter:
             shape = (
                 tuple(a or b for a, b in zip(shape or (), hint, strict=True)) if is_alike else hint
             )
+        if node.op == "RaggedTensorToTensor" and shape and shape[0] is None:
+            shape = (self.batching.traced, *shape[1:])  # As from TextVectorization.
         if shape is not None and None not in shape:
             return shape  # type: ignore[return-value]
         largest = max(inputs, key=lambda value: math.prod(value.shape), default=None)

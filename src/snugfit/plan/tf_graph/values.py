@@ -71,7 +71,7 @@ class Inference:
             operation = private.add_node(self._graph, node, [_stand_in(value) for value in inputs])
         outputs = operation.outputs
         shapes = [None if out.shape.rank is None else tuple(out.shape) for out in outputs]
-        values = [None] * len(outputs)
+        values: list[Any] = [None] * len(outputs)
         if node.op in ("Size", "Rank"):
             values = [np.asarray(tf.get_static_value(outputs[0]))]
         elif _can_run(operation, inputs):

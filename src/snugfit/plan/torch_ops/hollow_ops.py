@@ -72,7 +72,7 @@ def fill_in(outline: tuple[list[Any], Any], leaves: list[Any]) -> Any:
     return private.tree_unflatten(list(map(made, outline[0])), outline[1])
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype
     return type(leaf), None if isinstance(leaf, torch.Generator) else leaf

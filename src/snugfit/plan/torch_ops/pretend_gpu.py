@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from snugfit.plan.script import is_users
-from snugfit.plan.torch_ops import private
+from snugfit.plan.torch_ops import kernels, private
 from snugfit.plan.torch_ops.recorder import Recorder
 
+# What the script is told is the device of a tensor on the card. Its identity sets it apart.
+_CARD = torch.device("cpu")
+_OLD_TYPES = {"Float": "float32", "Half": "float16", "Long": "int64", "Byte": "uint8"}
 # Autocast runs these in float32 on a GPU, but not on the CPU.
 _IN_FULL_PRECISION = {"softmax", "log_softmax", "layer_norm", "group_norm", "normalize"}
 _IN_FULL_PRECISION |= {"exp", "log", "pow", "__pow__", "rsqrt", "softplus", "cumsum", "interpolate"}
@@ -24,7 +27,26 @@ def _is_autocast(tensor: Any) -> bool:
 
 def _is_cuda(device: Any) -> bool:
     is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
-    return is_named or (type(device) is int)
+    return is_named or type(device) is int or device is _CARD
+
+
+class _Event:
+    """A timer that never waits."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record = self.synchronize = self.wait = lambda *args, **kwargs: None
+        self.elapsed_time = lambda end: 1.0
+
+
+class _OldType:
+    """Such as torch.cuda.FloatTensor."""
+
+    def __init__(self, name: str) -> None:
+        self.on_host = getattr(torch, f"{name}Tensor")
+        self.dtype = getattr(torch, _OLD_TYPES[name])
+
+    def __call__(self, *args: Any) -> Any:
+        return self.on_host(*args).cuda()
 
 
 class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -39,27 +61,41 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
-        if name == "cuda":
-            return self._move(args[0], True)
-        if name == "cpu":
-            return self._move(args[0], False)
+        if name == "__get__" and self.on_gpu and is_users(sys._getframe(1).f_code.co_filename):
+            return self._attribute(function, args[0])
+        if name in ("cuda", "cpu"):
+            return self._move(args[0], name == "cuda")
+        if name == "type" and args[1:] and isinstance(args[1], _OldType):
+            return self._move(args[0], True, args[1].dtype)
         if name == "pin_memory":
             return args[0]
         if name == "to" and (any(map(_is_cuda, args[1:2])) or _is_cuda(kwargs.get("device"))):
             rest = args[1:] if kwargs.pop("device", None) is not None else args[2:]
             return self._move(args[0], True, *rest, **kwargs)
         if "device" in kwargs and _is_cuda(kwargs["device"]) and name != "_parse_to":
-            made = function(*args, **kwargs | {"device": "cpu"})
-            self.was_used = True
-            if block := self.recorder.block_of(made):
-                block.on_device = True
-                return made
-            return self._move(made, True)
+            return self._place(function(*args, **kwargs | {"device": "cpu"}))
         if self.on_gpu and name in _IN_FULL_PRECISION and args and _is_autocast(args[0]):
             args = (args[0].float(), *args[1:])
         if self.on_gpu and name in _FUSED:
             return _FUSED[name](self, function, *args, **kwargs)
         return function(*args, **kwargs)
+
+    def set_default_device(self, device: Any) -> None:
+        self.recorder.defaults_to_device = _is_cuda(device)
+        self.was_used |= _is_cuda(device)
+
+    def _attribute(self, getter: Any, tensor: Any) -> Any:
+        answers = {"device": _CARD, "is_cuda": True}
+        name = getattr(getter.__self__, "__name__", "")
+        block = name in answers and kernels.is_tensor(tensor) and self.recorder.block_of(tensor)
+        return answers[name] if block and block.on_device and self.was_used else getter(tensor)
+
+    def _place(self, made: Any) -> Any:
+        self.was_used = True
+        if block := self.recorder.block_of(made):
+            block.on_device = True
+            return made
+        return self._move(made, True)
 
     def _move(self, tensor: Any, to_device: bool, *args: Any, **kwargs: Any) -> Any:
         block = self.recorder.block_of(tensor)
@@ -111,9 +147,9 @@ _FUSED: dict[str, Callable[..., Any]] = {
 }
 
 
-def answer_for_cuda(recorder: Recorder) -> None:
+def answer_for_cuda(gpu: PretendGpu) -> None:
     """Only the user's own code is told of a card. Libraries would try to open it."""
-    card, on_gpu = recorder.target.card, recorder.target.device == "gpu"
+    card, on_gpu = gpu.recorder.target.card, gpu.on_gpu
     major, minor = divmod(round(10 * (card.capability if card else 8.0)), 10)
     name, total = card.name if card else "GPU", card.total_bytes if card else 1 << 36
     answers = {
@@ -133,6 +169,14 @@ def answer_for_cuda(recorder: Recorder) -> None:
     answers |= dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats"))
     for function, answer in answers.items():
         setattr(torch.cuda, function, _for_users(getattr(torch.cuda, function), answer))
+    answers["current_accelerator"] = torch.device("cuda") if on_gpu else None
+    for function in answers.keys() & vars(torch.accelerator).keys():
+        original = getattr(torch.accelerator, function)
+        setattr(torch.accelerator, function, _for_users(original, answers[function]))
+    for old_type in _OLD_TYPES:
+        setattr(torch.cuda, f"{old_type}Tensor", _OldType(old_type))
+    torch.cuda.Event = _Event
+    torch.set_default_device = gpu.set_default_device
 
     autocast, scaler, load = torch.autocast.__init__, torch.amp.GradScaler.__init__, torch.load
 

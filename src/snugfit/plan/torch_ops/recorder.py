@@ -41,7 +41,7 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
         self.blocks: list[Block] = []
         self.events: list[int] = []
         self.layers: list[str] = []  # The modules being run, outermost first.
-        self.is_updating = self.is_paused = False
+        self.is_updating = self.is_paused = self.defaults_to_device = False
         self.placing: bool | None = None  # Whether what is made now goes to the device.
         self.steps = self.module_calls = self.backward_passes = 0
         self._live: dict[int, Block] = {}
@@ -157,6 +157,7 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
         given = {private.storage_key(tensor.untyped_storage()) for tensor in inputs}
         sources = [self._live[key] for key in given if key in self._live]
         on_device = self._in_a_step or any(block.on_device for block in sources)
+        on_device |= self.defaults_to_device and not sources
         made = [
             self._add(tensor, given, is_hollow, on_device if self.placing is None else self.placing)
             for tensor in filter(kernels.is_tensor, private.tree_flatten(result)[0])

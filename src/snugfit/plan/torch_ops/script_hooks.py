@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from snugfit.plan.batch import Batching
 from snugfit.plan.ledger import Calling
 from snugfit.plan.planner import Alternative, Capture
-from snugfit.plan.session import MOST_SECONDS, Session
+from snugfit.plan.session import MOST_SECONDS, OWN_LOOP, Session
 from snugfit.plan.torch_ops import kernels, private, what_ifs
 from snugfit.plan.torch_ops.loaders import Loaders
 from snugfit.plan.torch_ops.pretend_gpu import PretendGpu, answer_for_cuda
@@ -57,7 +57,7 @@ class _Loop:
         self._phases: set[Hashable] = set()
         self._news = (0, 0)  # The steps and the calls that there had been at the last new phase.
         self._deadline = float("inf")
-        answer_for_cuda(self.recorder)
+        answer_for_cuda(self.gpu)
 
         self._hooks = hooks = ExitStack()
         hooks.callback(self.loaders.restore)
@@ -70,7 +70,9 @@ class _Loop:
         hooks.enter_context(self.gpu)
 
     def close(self) -> None:
+        """The model is Keras's, whose own hooks take over."""
         self._hooks.close()
+        register_optimizer_step_pre_hook(lambda *_: self.session.stop(OWN_LOOP))
 
     def finish(self) -> None:
         if self.call is None:
@@ -150,10 +152,10 @@ class _Loop:
             and (not self.step or self._weights[module] >= self._weights[self.step.module])
         ):
             with recorder.paused():
-                inputs = private.tree_map_only(
+                args, kwargs = private.tree_map_only(
                     torch.Tensor, lambda t: t.detach().clone(), (args, kwargs)
                 )
-            self.step = what_ifs.Step(module, *inputs, torch.is_autocast_enabled("cpu"))
+            self.step = what_ifs.Step(module, args, kwargs, torch.is_autocast_enabled("cpu"))
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if not self.recorder.is_paused:
@@ -179,4 +181,6 @@ class _Loop:
             self._news = recorder.steps, recorder.module_calls
         is_quiet = recorder.steps - self._news[0] >= _QUIET_STEPS
         if is_quiet or recorder.steps >= _MOST_STEPS or time.monotonic() > self._deadline:
-            self.session.stop(f"it had taken {recorder.steps} steps")
+            self.session.stop(
+                f"it had taken {recorder.steps} steps, so what follows that loop is not counted"
+            )

@@ -33,7 +33,7 @@ class Step:
 def alternatives(step: Step, target: Target) -> Iterator[Alternative]:
     half = partial(torch.autocast, "cpu", torch.bfloat16)
     as_written = half if step.autocasts else nullcontext
-    changes = [
+    changes: list[tuple[str, bool, Any, Callable[[], Any]]] = [
         (
             "recomputing activations",
             False,
@@ -78,7 +78,8 @@ def _record(
             with around():
                 outputs = step.module(*step.args, **step.kwargs)
             leaves = filter(kernels.is_tensor, private.tree_flatten(outputs)[0])
-            sum(leaf.float().mean() for leaf in leaves if leaf.requires_grad).backward()  # type: ignore[attr-defined]
+            loss: Any = sum(leaf.float().mean() for leaf in leaves if leaf.requires_grad)
+            loss.backward()
             with recorder.updating():
                 optimizer.step()
         recorded = recorder.stage(Batching(1, 1))
