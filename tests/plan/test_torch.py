@@ -42,6 +42,7 @@ def test_the_largest_batch_fits_when_it_is_planned_again(plan):
     assert answer["by_layer"].get("Linear 5", 0) < FEATURE_MAP / 100
     assert answer["diagnosis"]["cause"] == "activations"
     assert "Conv2d" in json.dumps(answer["diagnosis"])
+    assert "the allowance" in json.dumps(answer["diagnosis"])  # It must not pass for holes.
 
     again = plan(LOOP, "--memory", "400MiB", arguments=[answer["max_batch_size"]])
     assert (again["fits"], again["borderline"]) == (True, True)

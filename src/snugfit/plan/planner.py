@@ -11,7 +11,7 @@ from snugfit.plan import breakdown, xla
 from snugfit.plan.ledger import Calling, Hold, Ledger, Stage
 from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
-from snugfit.records.diagnosis import Diagnosis, Fix
+from snugfit.records.diagnosis import Cause, Diagnosis, Fix
 from snugfit.records.incident import Device
 from snugfit.records.plan import Call, Plan, WhatIf
 from snugfit.records.sizes import format_size
@@ -171,9 +171,8 @@ class Planner:
             fits = None if limit is None else needs <= limit
             return WhatIf(change, peak, needs, required - needs, fits, changes_results)
 
-        least = sizing.required()
         found = [
-            what_if(s.change, s.changes_results, sizing.peak - s.peak, least - s.required)
+            what_if(s.change, s.changes_results, sizing.peak - s.peak, required - s.required)
             for s in self._savings
         ]
         if batch and batch > 1:
@@ -244,7 +243,7 @@ class Planner:
             for one in what_ifs
             if one.fits
         )
+        # For activations, the what-ifs are the same remedies as the usual guesses, better priced.
+        guesses = () if planned and diagnosis.cause is Cause.ACTIVATIONS else diagnosis.fixes
         # Its evidence would be the lines of a dump that nobody has.
-        return replace(
-            diagnosis, evidence=(), source_line=worst.place, fixes=planned + diagnosis.fixes
-        )
+        return replace(diagnosis, evidence=(), source_line=worst.place, fixes=planned + guesses)

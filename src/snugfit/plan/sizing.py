@@ -1,6 +1,7 @@
 """From a job's stages to the pool that it needs."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from snugfit.plan.ledger import Ledger, Stage, Threads, play
 from snugfit.plan.target import Target
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.pool.replay import Allocator, Player, survives
-from snugfit.records.heap import Kind
+from snugfit.records.heap import Kind, Owner
 from snugfit.records.incident import Incident
 from snugfit.records.sizes import GIB, MIB
 from snugfit.records.trace import Trace
@@ -104,14 +105,24 @@ class Sizing:
         return fitting
 
     def refusal(self, limit: int) -> Incident:
-        """The first refusal under a limit that does not fit, or just under it."""
-        room = max(0, limit - self.workspace)
+        """The first refusal under a limit that does not fit, or else under a smaller one."""
+        # The allowance is shown as taken, or it would pass for fragmentation.
+        shown = min(self.workspace, limit // 4)
+        traces = [_after_allowance(trace, shown) for trace in self.traces] if shown else self.traces
+        room = limit
         while True:
-            for trace in self.traces:
+            for trace in traces:
                 player = Player(trace, room, self.allocator)
                 if not player.advance():
                     return player.incident()
             room = int(room * _SHRINKS[1])
+
+
+def _after_allowance(trace: Trace, size: int) -> Trace:
+    """Blocks are numbered in the order of their allocation, so each moves up by one."""
+    events = array("q", [0, *(event + 1 if event >= 0 else event - 1 for event in trace.events)])
+    owners = [Owner(Kind.WORKSPACE, "the allowance"), *trace.owners]
+    return Trace(array("q", [size, *trace.sizes]), events, owners)
 
 
 def _in_likely_orders(stages: Sequence[Stage], target: Target) -> list[Ledger]:
