@@ -36,15 +36,19 @@ def sgd(**options):
 
 def weighted():
     model = deep(kernel_regularizer=keras.regularizers.L2(1e-3))
-    options = dict(optimizer=sgd(global_clipnorm=0.3), loss=SPARSE, metrics=["accuracy"])
+    options = {"optimizer": sgd(global_clipnorm=0.3), "loss": SPARSE, "metrics": ["accuracy"]}
     weights = np.random.default_rng(1).uniform(0, 2, len(X)).astype("float32")
-    return model, options, dict(x=X, y=Y, sample_weight=weights, validation_data=(X, Y))
+    return model, options, {"x": X, "y": Y, "sample_weight": weights, "validation_data": (X, Y)}
 
 
 def scaled():
     optimizer = optimizers.LossScaleOptimizer(optimizers.Adam(1e-3, epsilon=1e-3))
     weights = {0: 3.0, 1: 1.0, 2: 0.5, 3: 1.0}
-    return deep(), dict(optimizer=optimizer, loss=SPARSE), dict(x=X, y=Y, class_weight=weights)
+    return (
+        deep(),
+        {"optimizer": optimizer, "loss": SPARSE},
+        {"x": X, "y": Y, "class_weight": weights},
+    )
 
 
 def masked():
@@ -53,14 +57,14 @@ def masked():
     stack = [layers.Embedding(50, 64, mask_zero=True)]
     stack += [*(layers.Dense(128, "tanh") for _ in range(6)), layers.Dense(4, "softmax")]
     model = keras.Sequential([keras.Input((40,), dtype="int32"), *stack])
-    options = dict(optimizer=sgd(), loss=SPARSE, metrics=["accuracy"])
-    return model, options, dict(x=tokens.astype("int32"), y=tokens % 4, batch_size=100)
+    options = {"optimizer": sgd(), "loss": SPARSE, "metrics": ["accuracy"]}
+    return model, options, {"x": tokens.astype("int32"), "y": tokens % 4, "batch_size": 100}
 
 
 def recurrent():
     x = np.random.default_rng(3).normal(size=(450, 60, 8)).astype("float32")
     model = keras.Sequential([keras.Input((60, 8)), layers.GRU(64), layers.Dense(4, "softmax")])
-    return model, dict(optimizer=sgd(), loss=SPARSE), dict(x=x, y=Y[:450], batch_size=200)
+    return model, {"optimizer": sgd(), "loss": SPARSE}, {"x": x, "y": Y[:450], "batch_size": 200}
 
 
 def convolutional():
@@ -68,25 +72,25 @@ def convolutional():
     stack = [layers.Conv2D(32, 1, padding="same", activation="tanh") for _ in range(5)]
     stack += [layers.GlobalAveragePooling2D(), layers.Dense(4, "softmax")]
     model = keras.Sequential([keras.Input((64, 64, 3)), *stack])
-    return model, dict(optimizer=sgd(), loss=SPARSE), dict(x=x, y=Y[:70], batch_size=32)
+    return model, {"optimizer": sgd(), "loss": SPARSE}, {"x": x, "y": Y[:70], "batch_size": 32}
 
 
 def coupled_loss():
     def dice(y, p):
         return 1 - 2 * ops.sum(y * p) / (ops.sum(y) + ops.sum(p * p))
 
-    return deep(), dict(optimizer=sgd(), loss=dice), dict(x=X, y=np.eye(4, dtype="float32")[Y])
+    return deep(), {"optimizer": sgd(), "loss": dice}, {"x": X, "y": np.eye(4, dtype="float32")[Y]}
 
 
 def normalised():
     model = deep(layers.BatchNormalization)
-    return model, dict(optimizer=optimizers.SGD(0.01), loss=SPARSE), dict(x=X, y=Y)
+    return model, {"optimizer": optimizers.SGD(0.01), "loss": SPARSE}, {"x": X, "y": Y}
 
 
 def dropout():
     seeds = iter(range(1, 99))
     model = deep(layers.BatchNormalization, lambda: layers.Dropout(0.2, seed=next(seeds)))
-    return model, dict(optimizer=optimizers.SGD(0.01), loss=SPARSE), dict(x=X, y=Y)
+    return model, {"optimizer": optimizers.SGD(0.01), "loss": SPARSE}, {"x": X, "y": Y}
 
 
 def custom_step():
@@ -102,7 +106,7 @@ def custom_step():
             return {"loss": loss}
 
     inner = deep()
-    return Halving(inner.inputs[0], inner.outputs[0]), dict(optimizer=sgd()), dict(x=X, y=Y)
+    return Halving(inner.inputs[0], inner.outputs[0]), {"optimizer": sgd()}, {"x": X, "y": Y}
 
 
 class Wide(keras.Model):
@@ -118,7 +122,11 @@ class Wide(keras.Model):
 def wide(optimizer, **dense):
     model = Wide(**dense)
     model(X[:1])
-    return model, dict(optimizer=optimizer, loss=SPARSE), dict(x=X[:21], y=Y[:21], batch_size=8)
+    return (
+        model,
+        {"optimizer": optimizer, "loss": SPARSE},
+        {"x": X[:21], "y": Y[:21], "batch_size": 8},
+    )
 
 
 def kernel_adam():

@@ -40,7 +40,7 @@ HIDDEN = """
 import tensorflow as tf
 
 def scratch(x):
-    return tf.ones((len(x), 1 << 16))[0, 0]
+    return tf.ones((len(x), 1 << 19))[0, 0]
 
 class Greedy(layers.Layer):
     def call(self, x):
@@ -51,7 +51,7 @@ model = keras.Sequential([keras.Input((30, 8)), Greedy(), *hidden, layers.Dense(
 model.compile(keras.optimizers.SGD(0.01), "mse")
 model.fit(rng.random((1024, 30, 8)), rng.random((1024, 30, 1)), batch_size=512, verbose=0)
 print(int(model.optimizer.iterations))
-""".replace("1 << 16", "1 << 18")
+"""
 HALF_DONE = """
 import tensorflow as tf
 
@@ -66,7 +66,7 @@ model.compile(Failing(), "mse")
 model.fit(rng.random((64, 200)), rng.random(64), verbose=0)
 """
 NORMALISED = """
-hidden = [make() for _ in range(4) for make in (lambda: layers.Dense(256), layers.BatchNormalization)]
+hidden = [one for _ in range(4) for one in (layers.Dense(256), layers.BatchNormalization())]
 model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
 model.compile("adam", "mse")
 model.fit(rng.random((8000, 8)), rng.random(8000), batch_size=8000, verbose=0)
@@ -109,7 +109,7 @@ def job(cli, tmp_path):
 
 def test_a_huge_kernel_trains_in_little_more_than_its_slots(job):
     job = job(KERNEL)
-    assert "OOM" in job.stock(215).stderr
+    assert "ran out of memory" in job.stock(215).stderr
     done = job.fitted(215)
     assert done.returncode == 0, done.stderr
     assert "rows at a time" in done.stderr
@@ -118,7 +118,7 @@ def test_a_huge_kernel_trains_in_little_more_than_its_slots(job):
 
 def test_activations_and_data_train_with_the_same_shuffle_callbacks_and_saving(job):
     job = job(ACTIVATIONS)
-    assert "OOM" in job.stock(90).stderr
+    assert "ran out of memory" in job.stock(90).stderr
     done = job.fitted(90)
     assert done.returncode == 0, done.stderr
     assert "samples at a time" in done.stderr

@@ -122,7 +122,7 @@ class BlockedKernel:
     def factors(self, calls: list[Factors]) -> Factors:
         if not calls or any(upstream is None for _, upstream in calls):
             raise CannotBlock(f"{self.layer.name} is called inside a loop, or not at all")
-        return tuple(  # type: ignore[return-value]
+        return tuple(
             ops.concatenate(
                 [ops.cast(ops.reshape(t, (-1, side)), self.weight.dtype) for t in tensors]
             )

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from snugfit.fit import room
 from snugfit.fit.blocks import BlockedKernel, blockable_layers
 from snugfit.fit.remedies import Remedies
 from snugfit.fit.safety import Safety, Splitting, examine
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
-from snugfit.plan.ledger import Calling
+from snugfit.plan.ledger import Calling, Stage
 from snugfit.plan.planner import Capture
 from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
@@ -35,12 +36,13 @@ class Chooser:
     batch: Any  # A real one, of one replica.
     target: Target
     allowed: Collection[str] = ()
+    may_leave_room: bool = False  # Only before the optimizer's slots are made.
     hindrances: list[str] = field(default_factory=list)  # Why a remedy could not be used.
-    _sizings: dict[Remedies, Sizing | None] = field(default_factory=dict)
+    _captures: dict[Remedies, Capture | None] = field(default_factory=dict)
 
     @cached_property
     def stock(self) -> Sizing:
-        return self._plan(Remedies(), any_batch=True)
+        return self._size(self._capture(Remedies(), any_batch=True))
 
     def choose(self, budget: int) -> Choice:
         """The first that fits. Where none does, the smallest."""
@@ -48,11 +50,25 @@ class Chooser:
         if tried[0].fits:
             return tried[0]
         for remedies in self._candidates(budget):
-            if sizing := self._try(remedies):
-                tried.append(Choice(remedies, sizing, sizing.fits(budget)))
-                if tried[-1].fits:
-                    return tried[-1]
-        return min(tried, key=lambda choice: choice.sizing.required())
+            for choice in self._layouts(remedies, budget):
+                if choice.fits:
+                    return choice
+                tried.append(choice)
+        least = min(choice.sizing.peak for choice in tried)
+        close = [choice for choice in tried if choice.sizing.peak <= 1.2 * least]
+        return min(close, key=lambda choice: choice.sizing.required())
+
+    def _layouts(self, remedies: Remedies, budget: int) -> Iterator[Choice]:
+        if not (capture := self._try(remedies)):
+            return
+        sizing = self._size(capture)
+        yield Choice(remedies, sizing, sizing.fits(budget))
+        if self.may_leave_room and sizing.allocator.policy == "bfc":
+            holds = live.held_variables(self.model)
+            batch_bytes = sum(spec.size for spec in steps.specs(self._specs))
+            for hole in room.sizes_to_try(holds, sizing.peak, batch_bytes):
+                roomy = self._size(capture, hole)
+                yield Choice(replace(remedies, room=hole), roomy, roomy.fits(budget))
 
     def _candidates(self, budget: int) -> Iterator[Remedies]:
         """Blocks cost no time, summed parts little, and a second forward pass about a third."""
@@ -121,30 +137,30 @@ class Chooser:
             BlockedKernel(layer, private.updating_optimizer(self.model)) for layer in layers
         )
 
-    def _try(self, remedies: Remedies) -> Sizing | None:
-        key = replace(
-            remedies, splitting=remedies.splitting if remedies.part_size else Splitting.SUMMED
-        )
-        if key not in self._sizings:
+    def _try(self, remedies: Remedies) -> Capture | None:
+        key = remedies if remedies.part_size else replace(remedies, splitting=Splitting.SUMMED)
+        if key not in self._captures:
             try:
-                self._sizings[key] = self._plan(remedies, any_batch=False)
+                self._captures[key] = self._capture(remedies, any_batch=False)
             except Exception as error:  # Whatever the model does that this remedy can't follow.
                 if os.environ.get("SNUGFIT_DEBUG"):
                     raise
-                self._sizings[key] = None
+                self._captures[key] = None
                 why = str(error).strip().partition("\n")[0][:200]
-                self.hindrances.append(f"Tried in vain: {remedies.describe()[-1]} ({why})")
-        return self._sizings[key]
+                self.hindrances.append(f"Tried in vain: {'; '.join(remedies.describe())} ({why})")
+        return self._captures[key]
 
-    def _plan(self, remedies: Remedies, any_batch: bool) -> Sizing:
+    def _capture(self, remedies: Remedies, any_batch: bool) -> Capture:
         tracer = steps.tracer()
         with remedies.on(self.model, self.verb == "train"):
             traced = tracer.trace(self.model, self.verb, self._specs, self.target, any_batch)
         if isinstance(traced.stage, CompiledStep):
             traced.stage.let_go()
         call = Calling(Call(self.verb, None, steps.batch_size(self._specs)), (traced.stage,))
-        stages = [*live.held_variables(self.model, copies=1), call]
-        doubt = Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough).error / 2
-        return Sizing.of(
-            stages, replace(self.target, in_one_piece=True), tracer.FRAMEWORK, doubt=doubt
-        )
+        return Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough)
+
+    def _size(self, capture: Capture, hole: int | None = None) -> Sizing:
+        holds = live.held_variables(self.model, copies=1)
+        stages: list[Stage] = [*(room.planned(holds, hole) if hole else holds), capture.calling]
+        target = replace(self.target, in_one_piece=True)
+        return Sizing.of(stages, target, capture.framework, doubt=capture.error / 2)

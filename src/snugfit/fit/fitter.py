@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.fit import lossy
+from snugfit.fit import lossy, room
 from snugfit.fit.backends import backend
 from snugfit.fit.choose import Choice, Chooser
 from snugfit.fit.remedies import Remedies
@@ -16,6 +16,7 @@ from snugfit.plan.target import Target
 from snugfit.records.errors import DoesNotFit, SnugfitError
 from snugfit.records.sizes import format_size as size
 
+_STEPS = {"train": "A training", "test": "An evaluation", "predict": "A prediction"}
 _TIGHTENING = 0.8
 _MOST_RETRIES = 4
 PART_APPLIED = (
@@ -38,7 +39,7 @@ def attach(model: Any, settings: Settings) -> None:
     """Keras makes each step function on first use, and again after each compile."""
     for verb in ("train", "test", "predict"):
 
-        def make(force: bool = False, verb: Verb = verb) -> None:  # type: ignore[assignment]
+        def make(force: bool = False, verb: Verb = verb) -> None:
             if force or getattr(model, f"{verb}_function") is None:
                 run = _Runner(model, verb, settings)
                 vars(model)[f"{verb}_function"] = backend().per_batch(model, verb, run)
@@ -54,6 +55,7 @@ class _Runner:
         self._planned: list[tuple[int, ...]] = []  # The largest shapes so far.
         self._ceiling: int | None = None  # Lowered each time that memory runs out all the same.
         self._functions: dict[int, Callable[..., Any]] = {}
+        self._fence: Any = None
         self._mark: Callable[..., Callable[[], bool]] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -66,8 +68,8 @@ class _Runner:
             rewind = self._mark(*arguments)
             try:
                 return self._step(shapes[0][0], arguments)
-            except backend().OUT_OF_MEMORY as error:
-                if "memory" not in str(error).lower() and "OOM" not in str(error):
+            except Exception as error:
+                if not backend().is_out_of_memory(error):
                     raise
             gc.collect()  # The failed step's tensors go with its traceback.
             if not rewind():
@@ -100,15 +102,20 @@ class _Runner:
             limit = settings.target.limit(steps.tracer().FRAMEWORK) or 0
             others = self._held_by_others()
             budget = min(limit - others, self._ceiling or limit)
+            is_first = trains and not model.optimizer.built
             with live.stand_in_optimizer(model) if trains else nullcontext():
-                chooser = Chooser(model, self.verb, batch, settings.target, settings.allowed)
+                chooser = Chooser(
+                    model, self.verb, batch, settings.target, settings.allowed, is_first
+                )
                 choice = chooser.choose(budget)
                 if (not choice.fits and not self._ceiling) or settings.has_hollow_weights:
                     raise DoesNotFit(lossy.refusal(chooser, choice, limit, others))
             if not choice.fits and choice.remedies.describe() == self.remedies.describe():
                 raise DoesNotFit("Memory ran out, and there is no remedy left to try.")
+            self._adopt(chooser, choice, budget, others)
+            if choice.remedies.room:
+                self._fence = room.leave(choice.remedies.room)
             private.build_for(model, batch, self.verb)
-        self._adopt(chooser, choice, budget, others)
 
     def _held_by_others(self) -> int:
         """Other models, data and waiting batches."""
@@ -128,11 +135,7 @@ class _Runner:
         lines += [note for saved, note in settings.notes if lines or self.needs + saved > budget]
         settings.notes.clear()
         if lines:
-            step = {"train": "training", "test": "evaluation", "predict": "prediction"}[self.verb]
+            step = _STEPS[self.verb]
             before, after = (size(n + others) for n in (chooser.stock.required(), self.needs))
-            heading = (
-                f"A {step} step of {self.model.name} would need {before}. It now needs {after}:"
-            )
-            settings.say(
-                "\n".join([heading.replace("A e", "An e"), *(f"  - {line}" for line in lines)])
-            )
+            heading = f"{step} step of {self.model.name} would need {before}. It now needs {after}:"
+            settings.say("\n".join([heading, *(f"  - {line}" for line in lines)]))

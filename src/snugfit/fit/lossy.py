@@ -56,9 +56,7 @@ def _with(option: str, chooser: Chooser, budget: int) -> Choice | None:
     if chooser.verb != "train" or not (optimizer := leaner(private.updating_optimizer(model))):
         return None
     with patch.dict(vars(model), optimizer=optimizer), live.stand_in_optimizer(model):
-        return Chooser(model, "train", chooser.batch, chooser.target, chooser.allowed).choose(
-            budget
-        )
+        return replace(chooser, hindrances=[], _captures={}).choose(budget)
 
 
 def swap_optimizer(model: Any, say: Callable[[str], None]) -> None:

@@ -23,6 +23,7 @@ class Remedies:
     kernels: tuple[BlockedKernel, ...] = ()
     pieces: int | None = None  # To recompute.
     is_mixed: bool = False
+    room: int | None = None  # The size of a hole to leave in the pool.
 
     def describe(self) -> list[str]:
         twice = ", each run again for its gradient" * (self.splitting is Splitting.FORWARD)
@@ -30,6 +31,7 @@ class Remedies:
             self.part_size and f"each batch goes through {self.part_size} samples at a time{twice}",
             *(f"{k.layer.name}'s kernel is updated {k.rows} rows at a time" for k in self.kernels),
             self.pieces and "activations are recomputed in the backward pass",
+            self.room and "a hole is kept in the pool for small tensors",
             self.is_mixed and "layers compute in bfloat16, which changes results",
         ]
         return [line for line in lines if isinstance(line, str)]

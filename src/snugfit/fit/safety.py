@@ -99,7 +99,7 @@ def _added_losses(model: Any, x: Any) -> Any:
 
 
 def _halves(count: int) -> list[Any]:
-    return np.split(np.arange(count), [max(1, count // 3)])
+    return list(np.split(np.arange(count), [max(1, count // 3)]))
 
 
 def _is_a_mean(count: int, loss_of: Callable[[Any], Any]) -> bool:

@@ -76,5 +76,5 @@ class PoolKeeper:
             return tf.ensure_shape(part, [rows.shape[0], *array.shape[1:]])
 
         arrays = keras.tree.lists_to_tuples(arrays)
-        numbers = stock(np.arange(len(flat[0])))
+        numbers = stock(np.arange(flat[0].shape[0]))
         return numbers.map(lambda rows: steps.map_specs(lambda array: rows_of(array, rows), arrays))

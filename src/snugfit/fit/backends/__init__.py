@@ -11,8 +11,9 @@ Tap = Callable[[Any], Any]  # Marks a tensor whose gradient is wanted, and retur
 
 
 class Backend(Protocol):
-    OUT_OF_MEMORY: type[Exception]
     METRICS_SEE_MASKS: bool
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
 
     def gradients(
         self, model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]

@@ -12,9 +12,12 @@ from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.keras_jobs.on_jax import never
 
-OUT_OF_MEMORY = jax.errors.JaxRuntimeError
 METRICS_SEE_MASKS = False  # Keras's own step loses them here.
 _awaited: list[Any] = []
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, jax.errors.JaxRuntimeError) and "out of memory" in str(error).lower()
 
 
 def _values(variables: Sequence[Any]) -> list[Any]:

@@ -12,16 +12,22 @@ from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.tf_graph import private as tf_private
 
-OUT_OF_MEMORY = tf.errors.ResourceExhaustedError
 METRICS_SEE_MASKS = True
 _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 _SAMPLED = 2048
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """From inside a Python function, it arrives as an error of another type."""
+    if isinstance(error, tf.errors.ResourceExhaustedError) and "memory" in error.message.lower():
+        return True
+    return isinstance(error, tf.errors.OpError) and "OOM when allocating" in error.message
+
+
 def gradients(
     model: Any, objective: Callable[[Tap], tuple[Any, Any]], weights: Sequence[Any]
 ) -> tuple[Any, list[Any], list[Any]]:
-    tapped = []
+    tapped: list[Any] = []
 
     def tap(tensor: Any) -> Any:
         tape.watch(tensor)

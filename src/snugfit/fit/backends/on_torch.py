@@ -11,9 +11,12 @@ import torch
 from snugfit.fit.backends import Tap
 from snugfit.plan.keras_jobs import private
 
-OUT_OF_MEMORY = torch.OutOfMemoryError
 METRICS_SEE_MASKS = True
 _SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError)
 
 
 def gradients(

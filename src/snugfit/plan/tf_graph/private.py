@@ -18,8 +18,7 @@ optimization_barrier = gen_xla_ops.xla_optimization_barrier
 
 def output_specs(function: Any) -> Any:
     """What it would return, from a trace that is thrown away and so changes nothing."""
-    with record.stop_recording():
-        return func_graph.func_graph_from_py_func("outputs", function, (), {}).structured_outputs
+    return func_graph.func_graph_from_py_func("outputs", function, (), {}).structured_outputs
 
 
 def is_compiling() -> bool:
