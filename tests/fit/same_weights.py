@@ -153,6 +153,8 @@ def train(case, jit, budget=None):
     data = {"batch_size": ROWS} | data
     with contextlib.redirect_stderr(io.StringIO()) as said:
         history = model.fit(**data, epochs=2, verbose=0, shuffle=False).history
+        if case == "coupled_loss":
+            model.train_on_batch(data["x"][:1500], data["y"][:1500])
         predicted = model.predict(data["x"], batch_size=data["batch_size"], verbose=0)
     return [*model.get_weights(), predicted], history, said.getvalue()
 

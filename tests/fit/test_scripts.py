@@ -65,6 +65,27 @@ model = keras.Sequential([keras.Input((200,)), layers.Dense(200), layers.Dense(1
 model.compile(Failing(), "mse")
 model.fit(rng.random((64, 200)), rng.random(64), verbose=0)
 """
+NO_CALL = """
+import tensorflow as tf
+
+class Pair(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.inner = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
+        self.own_optimizer = keras.optimizers.Adam()
+
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self.inner(x) - x) ** 2)
+        weights = self.inner.trainable_weights
+        self.own_optimizer.apply(tape.gradient(loss, weights), weights)
+        return {"loss": loss}
+
+pair = Pair()
+pair.compile()
+pair.fit(rng.random((70, 4), "float32"), verbose=0)
+model = pair.inner
+"""
 NORMALISED = """
 hidden = [one for _ in range(4) for one in (layers.Dense(256), layers.BatchNormalization())]
 model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
@@ -135,6 +156,14 @@ def test_a_job_that_fits_runs_untouched(job):
     done = job.fitted(2048)
     assert done.returncode == 0
     assert "snugfit:" not in done.stderr
+    assert job.difference() == 0
+
+
+def test_a_step_that_cannot_be_planned_runs_as_it_is(job):
+    job = job(NO_CALL)
+    done = job.fitted(200)
+    assert done.returncode == 0, done.stderr
+    assert "runs as it is" in done.stderr
     assert job.difference() == 0
 
 

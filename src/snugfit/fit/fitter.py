@@ -52,6 +52,7 @@ class _Runner:
         self.model, self.verb, self.settings = model, verb, settings
         self.remedies = Remedies()
         self.needs = 0
+        self._can_plan = True
         self._planned: list[tuple[int, ...]] = []  # The largest shapes so far.
         self._ceiling: int | None = None  # Lowered each time that memory runs out all the same.
         self._functions: dict[int, Callable[..., Any]] = {}
@@ -61,8 +62,10 @@ class _Runner:
     def __call__(self, *arguments: Any) -> Any:
         batch = private.of_first_replica(self.model, arguments[-1])
         shapes = [tuple(leaf.shape) for leaf in steps.specs(batch)]
-        if self._is_larger(shapes):
-            self._choose(batch, arguments)
+        if self._can_plan and self._is_larger(shapes):
+            self._choose_if_possible(batch, arguments)
+        if not self._can_plan:
+            return self._step(shapes[0][0], arguments)
         for _ in range(_MOST_RETRIES):
             self._mark = self._mark or backend().rewinder(self.model)
             rewind = self._mark(*arguments)
@@ -94,6 +97,19 @@ class _Runner:
             if key not in self._functions:
                 self._functions[key] = backend().step_function(self.model, self.verb)
             return self._functions[key](*arguments)
+
+    def _choose_if_possible(self, batch: Any, arguments: tuple[Any, ...]) -> None:
+        """A step that can't be followed may fit all the same, or fail with Keras's own error."""
+        try:
+            self._choose(batch, arguments)
+        except Exception as error:
+            if isinstance(error, DoesNotFit) or self.settings.has_hollow_weights:
+                raise
+            self._can_plan = False
+            why = str(error).strip().partition("\n")[0][:200]
+            self.settings.say(
+                f"{_STEPS[self.verb]} step can't be planned, so it runs as it is: {why}"
+            )
 
     def _choose(self, batch: Any, arguments: tuple[Any, ...]) -> None:
         model, settings, trains = self.model, self.settings, self.verb == "train"

@@ -31,6 +31,7 @@ class Safety(NamedTuple):
 
 def examine(model: Any, batch: Any, trains: bool, most_rows: int) -> Safety:
     """`most_rows` is how many samples there is room to run forward at once."""
+    batch = steps.map_specs(_as_tensor, batch)  # `train_on_batch` passes arrays as they are.
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     rows = rows_of(x)
     if any(tensor.shape[:1] != (rows,) for tensor in tensors_of(batch)[0]):
@@ -58,6 +59,10 @@ def examine(model: Any, batch: Any, trains: bool, most_rows: int) -> Safety:
     ):
         return Safety(Splitting.SUMMED)
     return Safety(Splitting.FORWARD)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _rows(nest: Any, rows: Any) -> Any:

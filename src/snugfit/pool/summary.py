@@ -63,10 +63,15 @@ def summarize(trace: Trace, limit: int | None, allocator: Allocator) -> ReplaySu
 
 def _diagnose(player: Player) -> Diagnosis:
     diagnosis = diagnose([player.incident()])
-    if diagnosis.cause is not Cause.UNKNOWN or player.trace.owners:
-        return diagnosis
-    player.trace = replace(player.trace, owners=_owners_by_lifetime(player.trace))
-    return diagnose([player.incident()])
+    if diagnosis.cause is Cause.UNKNOWN and not player.trace.owners:
+        player.trace = replace(player.trace, owners=_owners_by_lifetime(player.trace))
+        diagnosis = diagnose([player.incident()])
+    # Its line numbers are those of the pool's own dump, which the user never sees.
+    return replace(
+        diagnosis,
+        evidence=tuple(quote._replace(line=None) for quote in diagnosis.evidence),
+        holders=tuple(replace(holder, line=None) for holder in diagnosis.holders),
+    )
 
 
 def _owners_by_lifetime(trace: Trace) -> list[Owner]:
