@@ -13,7 +13,7 @@ from snugfit.fit.remedies import Remedies
 from snugfit.fit.safety import Safety, Splitting, examine
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
-from snugfit.plan.ledger import Calling, Stage
+from snugfit.plan.ledger import Calling, Hold, Stage, play
 from snugfit.plan.planner import Capture
 from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
@@ -21,6 +21,8 @@ from snugfit.plan.xla import CompiledStep
 from snugfit.records.plan import Call
 
 _KERNEL_SHARE = 0.04  # Of the budget. A smaller kernel's temporaries are not worth a loop.
+_FIRST_PARTS, _MOST_PARTS = 8, 512
+_WORTHWHILE = 0.95  # Of the peak before the parts were halved.
 
 
 class Choice(NamedTuple):
@@ -63,10 +65,9 @@ class Chooser:
             return
         sizing = self._size(capture)
         yield Choice(remedies, sizing, sizing.fits(budget))
-        if self.may_leave_room and sizing.allocator.policy == "bfc":
-            holds = live.held_variables(self.model)
+        if self.may_leave_room and sizing.allocator.policy == "bfc" and sizing.peak < budget:
             batch_bytes = sum(spec.size for spec in steps.specs(self._specs))
-            for hole in room.sizes_to_try(holds, sizing.peak, batch_bytes):
+            for hole in room.sizes_to_try(self._holds, sizing.peak, batch_bytes):
                 roomy = self._size(capture, hole)
                 yield Choice(replace(remedies, room=hole), roomy, roomy.fits(budget))
 
@@ -79,14 +80,17 @@ class Chooser:
             base = Remedies(splitting=safety.splitting, kernels=kernels, is_mixed=is_mixed)
             yield from [base] if kernels or is_mixed else []
             is_summed = safety.splitting is Splitting.SUMMED
+            smallest = None
             if is_summed:
-                yield from self._splits(base, budget)
+                for base_in_parts in self._splits(base, budget):
+                    yield base_in_parts
+                    smallest = base_in_parts.part_size
             if self.verb == "train" and safety.may_recompute:
                 yield from (replace(base, pieces=pieces) for pieces in self._pieces)
             if safety.splitting is Splitting.FORWARD:
                 yield from self._splits(replace(base, kernels=()), budget)
-            if is_summed and safety.may_recompute and self.verb == "train":
-                yield replace(base, part_size=1, pieces=self._pieces[0])
+            if smallest and safety.may_recompute and self.verb == "train":
+                yield replace(base, part_size=smallest, pieces=self._pieces[0])
             if (
                 safety.splitting is Splitting.UNSAFE
                 and "batch-statistics" in self.allowed
@@ -95,17 +99,26 @@ class Chooser:
                 yield from self._splits(replace(base, splitting=Splitting.SUMMED), budget)
 
     def _splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
-        """From the size that the stock step's plan suggests, down to single samples."""
+        """From the size that the stock step's plan suggests, and smaller while that helps."""
         rows = steps.batch_size(self._specs)
         # The stock step's plan has the temporaries that blocks do away with.
         relief = 2 * sum(4 * math.prod(kernel.weight.shape) for kernel in base.kernels)
-        most = min(rows // 2, max(1, self.stock.largest_batch(rows, budget + relief)))
-        while most:
+        suggested = self.stock.largest_batch(rows, budget + relief)
+        # Each part is planned, so very many are tried only once fewer have helped.
+        most, before = min(rows // 2, max(suggested, -(-rows // _FIRST_PARTS))), math.inf
+        while most * _MOST_PARTS >= rows:
             size = next((n for n in range(most, most * 2 // 3, -1) if rows % n == 0), most)
             yield (split := replace(base, part_size=size))
-            if self._try(split) is None:
+            if not (capture := self._try(split)):
                 return
-            most = size * 2 // 3 if size > 1 else 0
+            peak = max(play([*self._holds, capture.calling]).trace().levels())
+            if peak > _WORTHWHILE * before:
+                return
+            most, before = size // 2, peak
+
+    @cached_property
+    def _holds(self) -> list[Hold]:
+        return live.held_variables(self.model, copies=1)
 
     @cached_property
     def _pieces(self) -> list[int]:
@@ -160,7 +173,7 @@ class Chooser:
         return Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough)
 
     def _size(self, capture: Capture, hole: int | None = None) -> Sizing:
-        holds = live.held_variables(self.model, copies=1)
+        holds = self._holds
         stages: list[Stage] = [*(room.planned(holds, hole) if hole else holds), capture.calling]
         target = replace(self.target, in_one_piece=True)
         return Sizing.of(stages, target, capture.framework, doubt=capture.error / 2)

@@ -12,6 +12,7 @@ from snugfit.plan.keras_jobs import live, private
 from snugfit.records.sizes import MIB
 from snugfit.records.sizes import format_size as size
 
+_MARGIN = 1.05  # A plan moves a little from one process to the next.
 OPTIONS = {
     "mixed-precision": "computes in bfloat16",
     "batch-statistics": "splits the batch all the same, so each part has its own statistics",
@@ -33,9 +34,10 @@ def leaner(optimizer: Any) -> Any:
 
 def refusal(chooser: Chooser, best: Choice, limit: int, others: int) -> str:
     least = best.sizing.required() + others
+    enough = -(-int(least * _MARGIN) // MIB)
     lines = [
         f"{chooser.model.name} can't be made to fit in {size(limit)} without changing its results. "
-        f"The smallest budget that would do is {size(least)} ({-(-least // MIB)}MiB).",
+        f"The smallest budget that would do is {size(enough * MIB)} ({enough}MiB).",
         *dict.fromkeys(chooser.hindrances),
     ]
     for option, effect in OPTIONS.items():

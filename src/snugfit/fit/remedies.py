@@ -12,6 +12,7 @@ from snugfit.fit.blocks import BlockedKernel
 from snugfit.fit.parts import forward_in_parts
 from snugfit.fit.safety import Splitting
 from snugfit.fit.step import train_step
+from snugfit.plan.keras_jobs import private
 from snugfit.plan.keras_jobs.recompute import recomputing
 from snugfit.plan.keras_jobs.variants import mixed_precision
 
@@ -49,8 +50,11 @@ class Remedies:
                 )
             if self.part_size and not is_summed:
                 stack.enter_context(forward_in_parts(model, self.part_size, recomputes=trains))
-            if self.kernels or (self.part_size and is_summed):
-                step = partial(train_step, model, self.part_size, self.kernels)
+            # Keras's own step updates as it goes, so it could not be repeated.
+            if trains and private.has_stock_step(model) and self.describe():
+                step = partial(
+                    train_step, model, self.part_size if is_summed else None, self.kernels
+                )
                 stack.enter_context(
                     patch.dict(vars(model), train_step=backend().as_train_step(model, step))
                 )

@@ -57,3 +57,12 @@ class Backend(Protocol):
 
 def backend() -> Backend:
     return import_module(f"{__package__}.on_{keras.config.backend()}")
+
+
+def outcome(verb: str, results: list[Any]) -> Any:
+    """What Keras's loop wants from the steps of one execution."""
+    if not results:
+        raise StopIteration
+    if verb == "predict" and len(results) > 1:
+        return keras.tree.map_structure(lambda *parts: keras.ops.concatenate(parts), *results)
+    return results[-1]

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import jax
 
-from snugfit.fit.backends import Tap
+from snugfit.fit.backends import Tap, outcome
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.keras_jobs.on_jax import never
 
@@ -140,11 +140,7 @@ def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., A
         for batch in islice(batches, model.steps_per_execution):
             result, state = run(state, batch)
             results.append(result)
-        if not results:
-            raise StopIteration
-        if verb == "predict" and len(results) > 1:
-            return jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *results), state
-        return results[-1], state
+        return outcome(verb, results), state
 
     return function
 

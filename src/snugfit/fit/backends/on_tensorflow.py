@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from snugfit.fit.backends import Tap
+from snugfit.fit.backends import Tap, outcome
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.tf_graph import private as tf_private
 
@@ -125,15 +124,7 @@ def step_function(model: Any, verb: str) -> Callable[..., Any]:
 
 
 def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., Any]:
-    def function(batches: Any) -> Any:
-        results = [run(batch) for batch in islice(batches, model.steps_per_execution)]
-        if not results:
-            raise StopIteration
-        if verb == "predict" and len(results) > 1:
-            return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
-        return results[-1]
-
-    return function
+    return lambda batches: outcome(verb, list(map(run, islice(batches, model.steps_per_execution))))
 
 
 def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:

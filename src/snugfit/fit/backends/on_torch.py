@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from snugfit.fit.backends import Tap
+from snugfit.fit.backends import Tap, outcome
 from snugfit.plan.keras_jobs import private
 
 METRICS_SEE_MASKS = True
@@ -83,13 +83,7 @@ def step_function(model: Any, verb: str) -> Callable[..., Any]:
 
 
 def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., Any]:
-    def function(batches: Any) -> Any:
-        results = [run(batch) for batch in batches]
-        if verb == "predict" and len(results) > 1:
-            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results)
-        return results[-1]
-
-    return function
+    return lambda batches: outcome(verb, list(map(run, batches)))
 
 
 def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
