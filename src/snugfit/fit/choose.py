@@ -57,7 +57,7 @@ class Chooser:
                     return choice
                 tried.append(choice)
         least = min(choice.sizing.peak for choice in tried)
-        close = [choice for choice in tried if choice.sizing.peak <= 1.2 * least]
+        close = [choice for choice in tried if choice.sizing.peak <= 1.02 * least]
         return min(close, key=lambda choice: choice.sizing.required())
 
     def _layouts(self, remedies: Remedies, budget: int) -> Iterator[Choice]:
