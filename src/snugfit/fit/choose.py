@@ -25,6 +25,10 @@ _FIRST_PARTS, _MOST_PARTS = 8, 512
 _WORTHWHILE = 0.95  # Of the peak before the parts were halved.
 
 
+def gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
 class Choice(NamedTuple):
     remedies: Remedies
     sizing: Sizing
@@ -44,7 +48,10 @@ class Chooser:
 
     @cached_property
     def stock(self) -> Sizing:
-        return self._size(self._capture(Remedies(), any_batch=True))
+        # Pricing an option copies the chooser, and the copy shares these traces.
+        capture = self._captures.get(Remedies()) or self._capture(Remedies(), any_batch=True)
+        self._captures[Remedies()] = capture
+        return self._size(capture)
 
     def choose(self, budget: int) -> Choice:
         """The first that fits. Where none does, the smallest."""
@@ -136,8 +143,8 @@ class Chooser:
         rows = steps.batch_size(self._specs)
         if rows < 2:
             return Safety(Splitting.UNSAFE)
-        room = 2 * self.stock.largest_batch(rows, budget)
-        safety = examine(self.model, self.batch, self.verb == "train", room or 4)
+        most_rows = 2 * self.stock.largest_batch(rows, budget)
+        safety = examine(self.model, self.batch, self.verb == "train", most_rows or 4)
         if safety.why_not:
             self.hindrances.append(f"The batch can't be split: {safety.why_not}.")
         return safety
@@ -159,7 +166,7 @@ class Chooser:
                 if os.environ.get("SNUGFIT_DEBUG"):
                     raise
                 self._captures[key] = None
-                why = str(error).strip().partition("\n")[0][:200]
+                why = gist(error)
                 self.hindrances.append(f"Tried in vain: {'; '.join(remedies.describe())} ({why})")
         return self._captures[key]
 

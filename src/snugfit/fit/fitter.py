@@ -8,7 +8,7 @@ from typing import Any
 
 from snugfit.fit import lossy, room
 from snugfit.fit.backends import backend
-from snugfit.fit.choose import Choice, Chooser
+from snugfit.fit.choose import Choice, Chooser, gist
 from snugfit.fit.remedies import Remedies
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
@@ -106,7 +106,7 @@ class _Runner:
             if isinstance(error, DoesNotFit) or self.settings.has_hollow_weights:
                 raise
             self._can_plan = False
-            why = str(error).strip().partition("\n")[0][:200]
+            why = gist(error)
             self.settings.say(
                 f"{_STEPS[self.verb]} step can't be planned, so it runs as it is: {why}"
             )

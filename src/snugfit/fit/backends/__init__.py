@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import keras
 
+SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 Tap = Callable[[Any], Any]  # Marks a tensor whose gradient is wanted, and returns it.
 
 

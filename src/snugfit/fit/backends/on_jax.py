@@ -118,8 +118,7 @@ def apply(optimizer: Any, gradients: list[Any], weights: Sequence[Any]) -> None:
 
 def as_train_step(model: Any, step: Callable[[Any], Any]) -> Callable[..., Any]:
     def train_step(state: Any, data: Any) -> Any:
-        groups = [model.trainable_variables, model.non_trainable_variables]
-        groups += [model.optimizer.variables, model.metrics_variables]
+        groups = private.state_groups(model, "train")
         with private.inner_scope(
             [v for group in groups for v in group], [v for group in state for v in group]
         ):

@@ -7,12 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from snugfit.fit.backends import Tap, outcome
+from snugfit.fit.backends import SMALL, Tap, outcome
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.tf_graph import private as tf_private
 
 METRICS_SEE_MASKS = True
-_SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 _SAMPLED = 2048
 
 
@@ -132,9 +131,9 @@ def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
     if private.strategy_of(model):
         return lambda *_: lambda: False
     changing = private.all_variables(model)
-    small = [private.backend_variable(v) for v in changing if math.prod(v.shape) <= _SMALL]
+    small = [private.backend_variable(v) for v in changing if math.prod(v.shape) <= SMALL]
     frozen = set(map(id, model.non_trainable_variables))
-    large = [v for v in changing if math.prod(v.shape) > _SMALL and id(v) not in frozen]
+    large = [v for v in changing if math.prod(v.shape) > SMALL and id(v) not in frozen]
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
     def look() -> Any:

@@ -8,11 +8,10 @@ from typing import Any
 import keras
 import torch
 
-from snugfit.fit.backends import Tap, outcome
+from snugfit.fit.backends import SMALL, Tap, outcome
 from snugfit.plan.keras_jobs import private
 
 METRICS_SEE_MASKS = True
-_SMALL = 1 << 14  # Elements. Such variables are kept whole before each step.
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -89,8 +88,8 @@ def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., A
 def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
     """Small variables are put back. PyTorch counts the writes to the large ones."""
     stores = list(map(private.backend_variable, private.all_variables(model)))
-    small = [store for store in stores if math.prod(store.shape) <= _SMALL]
-    large = [store for store in stores if math.prod(store.shape) > _SMALL]
+    small = [store for store in stores if math.prod(store.shape) <= SMALL]
+    large = [store for store in stores if math.prod(store.shape) > SMALL]
 
     def mark(*_: Any) -> Callable[[], bool]:
         values, writes = [store.detach().clone() for store in small], [s._version for s in large]

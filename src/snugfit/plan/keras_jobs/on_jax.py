@@ -10,7 +10,7 @@ from unittest.mock import patch
 import jax
 
 from snugfit.plan import xla
-from snugfit.plan.keras_jobs import steps
+from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.keras_jobs.steps import Traced, Verb
 from snugfit.plan.target import Target
 
@@ -69,9 +69,7 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
 def _compile(
     model: Any, verb: Verb, batch: Any, target: Target, for_gpu: bool, size: int
 ) -> xla.Footprint:
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    groups += [model.optimizer.variables] if verb == "train" else []
-    groups += [model.metrics_variables] if verb != "predict" else []
+    groups = private.state_groups(model, verb)
     state = tuple([_abstract(variable) for variable in group] for group in groups)
     batch = steps.resized(batch, size)
     inputs = sum(spec.size for spec in steps.specs(batch))

@@ -310,13 +310,18 @@ def of_first_replica(model: Any, batch: Any) -> Any:
     return strategy.experimental_local_results(batch)[0] if strategy else batch
 
 
-@contextmanager
-def holding_state(model: Any, verb: str, state: Sequence[Any]) -> Iterator[None]:
-    """During its loop, Keras on JAX takes the values out of the variables. This lends them back."""
+def state_groups(model: Any, verb: str) -> list[list[Any]]:
+    """The variables that a step on JAX takes as its state, in Keras's order."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     groups += [model.optimizer.variables] if verb == "train" else []
     groups += [model.metrics_variables] if verb != "predict" else []
-    pairs = zip(chain(*groups), chain(*state[0]), strict=True) if state else ()
+    return groups
+
+
+@contextmanager
+def holding_state(model: Any, verb: str, state: Sequence[Any]) -> Iterator[None]:
+    """During its loop, Keras on JAX takes the values out of the variables. This lends them back."""
+    pairs = zip(chain(*state_groups(model, verb)), chain(*state[0]), strict=True) if state else ()
     with ExitStack() as stack:
         for variable, value in pairs:
             stack.callback(setattr, variable, "_value", variable._value)
