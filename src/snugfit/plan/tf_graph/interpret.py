@@ -72,12 +72,16 @@ class Interpreter:
             ]
             if op == "Merge":
                 outputs.append(self.value((), tf.int32))
+            elif op == "Enter":
+                lists.own_copy(outputs[0])
         elif op in ("Const", "_Arg"):
             outputs = [self._constants.get(number) or self._leaf(number, node, firing)]
         elif op in lists.RULES:
             outputs = lists.RULES[op](firing, node, inputs)
-        elif op in ("AddN", "ZerosLike") and inputs[0].elements:
-            outputs = lists.combine(firing, inputs)
+        elif op == "AddN" and inputs[0].elements:
+            outputs = lists.add(firing, inputs)
+        elif op == "ZerosLike" and inputs[0].elements:
+            outputs = lists.zeros_like(firing, inputs[0])
         elif inputs and inputs[0].variable is not None and op != "VariableShape":
             outputs = self._on_variable(firing, node, attributes, inputs)
         else:

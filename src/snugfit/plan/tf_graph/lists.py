@@ -1,7 +1,7 @@
 """Lists of tensors, in which a recurrent layer keeps each time step for its gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Elements:
-    """Changed in place, since a graph uses each state of a list once. A stack is read twice."""
+    """Changed in place, since a loop uses each state of its own copy once."""
 
     items: dict[int, Value]
     length: int
@@ -24,6 +24,12 @@ class Elements:
 
 def contents(value: Value) -> list[Value]:
     return list(value.elements.items.values()) if value.elements else []
+
+
+def own_copy(value: Value) -> None:
+    """For a list that enters a loop. The optimizer makes one list of all those that start alike."""
+    if elements := value.elements:
+        value.elements = replace(elements, items=dict(elements.items))
 
 
 def _list(firing: "Firing", elements: Elements) -> list[Value]:
@@ -114,8 +120,14 @@ RULES: dict[str, Callable[["Firing", Any, list[Value]], list[Value]]] = {
 }
 
 
-def combine(firing: "Firing", inputs: list[Value]) -> list[Value]:
-    """The sum of lists of gradients, or zeros like one."""
-    first = _elements(inputs[0])
+def zeros_like(firing: "Firing", original: Value) -> list[Value]:
+    elements = _elements(original)
+    firing.take(contents(original))
+    items = {index: firing.new(item.shape, item.dtype) for index, item in elements.items.items()}
+    return _list(firing, replace(elements, items=items))
+
+
+def add(firing: "Firing", inputs: list[Value]) -> list[Value]:
+    """The sum of lists of gradients, of which one at most has each item."""
     items = {index: item for value in inputs for index, item in _elements(value).items.items()}
-    return _list(firing, Elements(items if len(inputs) > 1 else {}, first.length, first.shape))
+    return _list(firing, replace(_elements(inputs[0]), items=items))
