@@ -160,3 +160,19 @@ def test_unknown_says_what_is_ruled_out_and_what_to_bring():
     diagnosis = snugfit.explain(torch_error(0.02, 23.4, 0.1, 0.01))
     assert diagnosis.ruled_out == ("one oversized tensor", "fragmentation", "another process")
     assert "_record_memory_history" in diagnosis.bring[0]
+
+
+@pytest.mark.parametrize(
+    ("rest", "why", "fix"),
+    [
+        ("", "CUDA's runtime library", "tensorflow[and-cuda]"),
+        ("Cannot dlopen some GPU libraries.", "a CUDA library", "tensorflow[and-cuda]"),
+        ("failed call to cuInit: UNKNOWN ERROR (303)", "no NVIDIA driver", "--gpus all"),
+        ("Could not load dynamic library 'nvcuda.dll'", "no NVIDIA driver", "--gpus all"),
+    ],
+)
+def test_tensorflows_cuda_drivers_are_the_runtime_unless_another_line_says_more(rest, why, fix):
+    said = "I cudart_stub.cc:32] Could not find cuda drivers on your machine, GPU will not be used."
+    diagnosis = snugfit.explain(f"{said}\n{rest}")
+    assert why in diagnosis.summary
+    assert fix in diagnosis.fixes[0].action

@@ -62,9 +62,9 @@ def test_idle_cards_of_a_busy_job_are_pointed_out():
 
 def test_the_jobs_own_words_say_why_it_left_the_card_alone():
     said = Evidence(3, "Could not find cuda drivers on your machine")
-    log = Incident("tensorflow", signs={Sign.NO_DRIVER: said})
+    log = Incident("tensorflow", signs={Sign.NO_RUNTIME: said})
     verdict = judge(phases((9, None), cards_held=0), GPUS, None, log, True)
-    assert (verdict.gpu_use, "CUDA library" in verdict.summary) == ("unused", True)
+    assert (verdict.gpu_use, "runtime library" in verdict.summary) == ("unused", True)
 
 
 def test_where_nvml_shows_nothing_the_card_is_not_called_unused():

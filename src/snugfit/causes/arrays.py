@@ -1,5 +1,7 @@
 """Why a pool under NumPy or CuPy refused. Such a program has arrays, but no model or batch."""
 
+from dataclasses import replace
+
 from snugfit.causes.case import Case, Finding
 from snugfit.causes.families import families
 from snugfit.records.diagnosis import Cause, Fix, Holder
@@ -23,7 +25,11 @@ def array_program(case: Case) -> Finding | None:
         return None
     if limit is None or in_use is None:
         return None
-    case.holders = _holders(case)  # The usual ones would be guessed to be weights or activations.
+    # The usual holders would be guessed to be weights or activations.
+    return replace(_refusal(case, limit, in_use), holders=_holders(case))
+
+
+def _refusal(case: Case, limit: int, in_use: int) -> Finding:
     if case.asked > limit:
         return _oversized(case, limit)
     if in_use + case.asked > limit:

@@ -13,45 +13,6 @@ _WARNINGS = {
     Sign.DRIVER_REFUSED: "the pool asked the driver for too much, and settled for less",
     Sign.LARGE_HOST_ARRAY: "a large array was made in ordinary RAM",
 }
-_NO_GPU = {  # The most telling first. A fix of None is to install the GPU build.
-    Sign.CARD_UNSUPPORTED: (
-        "this build does not support the card",
-        "Use a release that supports the card's compute capability, or another card.",
-    ),
-    Sign.OLD_DRIVER: (
-        "the driver does not match the CUDA libraries",
-        "Update the NVIDIA driver and reboot, or install a build for an older CUDA.",
-    ),
-    Sign.CPU_BUILD: ("the installed build has no GPU support", None),
-    Sign.NO_DRIVER: (
-        "no NVIDIA driver was found",
-        "Run where nvidia-smi works: on a GPU node, or in Docker with --gpus all.",
-    ),
-    Sign.MISSING_LIBRARY: ("a CUDA library could not be loaded", None),
-    Sign.NO_CARD: (
-        "no card was visible",
-        "Check CUDA_VISIBLE_DEVICES, and that the scheduler gave the job a GPU (--gres=gpu:1).",
-    ),
-}
-
-
-def no_gpu(case: Case) -> Finding | None:
-    reasons = [sign for sign in _NO_GPU if sign in case.signs]
-    had_gpu = any(
-        s in case.signs for s in (Sign.DEVICE_READY, Sign.SCRATCH_REFUSED, Sign.LIBRARY_FAILED)
-    )
-    if not reasons or had_gpu or case.refused:
-        return None
-    why, fix = _NO_GPU[reasons[0]]
-    return Finding(
-        Cause.NO_GPU,
-        f"The job did not get a GPU: {why}.",
-        tuple(reasons),
-        [
-            Fix(fix or how("Install the GPU build with its libraries", "gpu build", case.incident)),
-            Fix("`snugfit doctor` on that machine checks each step."),
-        ],
-    )
 
 
 def not_a_failure(case: Case) -> Finding | None:

@@ -29,6 +29,7 @@ class Finding:
     will_not_help: list[str | None] = field(default_factory=list)
     ruled_out: list[str] = field(default_factory=list)
     bring: list[str] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)  # In place of the case's.
 
 
 class Case:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from snugfit.causes import arrays, calm, contents, inside, outside
+from snugfit.causes import arrays, calm, contents, inside, no_gpu, outside
 from snugfit.causes.case import Case, Finding
 from snugfit.causes.purpose import layer_of
 from snugfit.records.diagnosis import Cause, Diagnosis, Episode, Share
@@ -24,7 +24,7 @@ CAUSES = (
     inside.fragmentation,
     inside.leak,
     contents.contents,
-    calm.no_gpu,
+    no_gpu.no_gpu,
     calm.not_a_failure,
     calm.healthy,
 )
@@ -50,7 +50,7 @@ def diagnose(incidents: Sequence[Incident]) -> Diagnosis:
         evidence=_evidence(case, finding),
         fixes=_present(finding.fixes),
         notes=_present([*finding.notes, *_notes(case, finding)]),
-        holders=tuple(case.holders[:_MOST_HOLDERS]),
+        holders=tuple((finding.holders or case.holders)[:_MOST_HOLDERS]),
         shares=_shares(case, finding),
         will_not_help=_present(finding.will_not_help),
         ruled_out=tuple(finding.ruled_out),

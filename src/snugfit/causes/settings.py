@@ -36,8 +36,6 @@ _SETTINGS: dict[str, dict[str, str]] = {
         "tf1": "remove allow_growth from the session's ConfigProto",
         "tensorflow": "remove set_memory_growth and TF_FORCE_GPU_ALLOW_GROWTH",
         "jax": "unset XLA_PYTHON_CLIENT_PREALLOCATE",
-        "numpy": "growth=False",
-        "cupy": "growth=False",
     },
     "half precision": {
         "tf1": "wrap the optimizer in tf.train.experimental.enable_mixed_precision_graph_rewrite "

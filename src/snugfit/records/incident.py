@@ -54,6 +54,7 @@ class Sign(Enum):
     OLD_DRIVER = auto()
     NO_CARD = auto()
     MISSING_LIBRARY = auto()
+    NO_RUNTIME = auto()  # libcudart, which says nothing of the driver.
     CARD_UNSUPPORTED = auto()
     CPU_BUILD = auto()
 

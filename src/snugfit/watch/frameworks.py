@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from snugfit.causes.no_gpu import Reason, from_log, from_sign
 from snugfit.logs.read import read_text
 from snugfit.records.errors import InputError
-from snugfit.records.incident import Sign
+from snugfit.records.incident import Incident, Sign
 from snugfit.records.machine import CardReading, Check, Framework, Gpus, Status
 from snugfit.records.run import format_duration
 from snugfit.records.sizes import MIB
 from snugfit.watch import no_gpu, probe
-from snugfit.watch.no_gpu import Reason, from_sign
 
 TITLES = {"tensorflow": "TensorFlow", "pytorch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 # A probe must say all that it knows, and take no memory from a job that is on the card.
@@ -134,7 +134,7 @@ def _reasons(probed: Probed, gpus: Gpus) -> Iterator[Reason]:
             "the host's CPU type passed through.",
         )
     if framework.gpu_build is False:
-        build = from_sign(Sign.CPU_BUILD, framework.name)
+        build = from_sign(Sign.CPU_BUILD, Incident(framework.name))
         yield Reason("it is a CPU-only build", build.fix)
     if framework.version and (reason := no_gpu.from_machine(gpus)):
         yield reason
@@ -146,11 +146,11 @@ def _reasons(probed: Probed, gpus: Gpus) -> Iterator[Reason]:
         yield Reason(f"{why} {framework.cuda}", from_sign(Sign.OLD_DRIVER).fix)
     matches = _MISSING_LIBRARY.findall(probed.output)
     if missing := [name for name in dict.fromkeys(map("".join, matches)) if "nvinfer" not in name]:
-        fix = from_sign(Sign.MISSING_LIBRARY, framework.name).fix
+        fix = from_sign(Sign.MISSING_LIBRARY, Incident(framework.name)).fix
         yield Reason(f"it can't load {', '.join(missing[:4])}", fix)
     with suppress(InputError):
         log = replace(read_text(probed.output)[0], framework=framework.name)
-        if framework.version and (reason := no_gpu.from_log(no_gpu.beside_driver(log))):
+        if framework.version and (reason := from_log(log)):
             yield reason
     if platforms := framework.name == "jax" and os.environ.get("JAX_PLATFORMS"):
         yield Reason(f"JAX_PLATFORMS is {platforms!r}", "Unset JAX_PLATFORMS.")

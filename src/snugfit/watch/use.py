@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePath
 
+from snugfit.causes.no_gpu import from_log
 from snugfit.records.diagnosis import Fix
 from snugfit.records.incident import Incident, Sign
 from snugfit.records.machine import Gpus
@@ -193,7 +194,7 @@ def _without_card(samples: Sequence[Sample], gpus: Gpus, log: Incident, complete
     if not gpus.cards and gpus.driver.fault and (reason := no_gpu.from_machine(gpus)):
         summary = f"The GPU can't be measured: {reason.why}."
         return Verdict(GpuUse.UNKNOWN, summary, evidence, (Fix(reason.fix),))
-    reason = no_gpu.from_machine(gpus) or no_gpu.from_log(no_gpu.beside_driver(log))
+    reason = no_gpu.from_machine(gpus) or from_log(log)
     if reason and not says_it_has_one:
         if reason.line:
             evidence += (f"It printed: {reason.line.text}",)

@@ -19,7 +19,10 @@ note(Sign.MISSING_LIBRARY, "dlopen", "Cannot dlopen some GPU libraries")
 note(
     Sign.MISSING_LIBRARY, "dynamic", r"Could not load dynamic library .(?:lib)?(?:cu|hip|roc|nvcu)"
 )
-note(Sign.NO_DRIVER, "drivers", "Could not find cuda drivers on your machine")
+note(Sign.NO_RUNTIME, "drivers", "Could not find cuda drivers on your machine", NAME)
+note(Sign.NO_DRIVER, "dynamic", r"Could not load dynamic library .(?:libcuda\.so|nvcuda\.dll)")
+# What its stand-in for the driver's library returns when the real one can't be loaded.
+note(Sign.NO_DRIVER, "cuInit", r"call to cuInit: UNKNOWN ERROR \(303\)")
 note(Sign.CARD_UNSUPPORTED, "Ignoring", "Ignoring (?:visible )?gpu device", NAME)
 note(Sign.NO_CARD, "Available", r"Num GPUs Available:? 0(?!\d)")
 note(Sign.DEVICE_READY, "Metal DirectML", "Metal device set to|DirectML: creating device", NAME)
