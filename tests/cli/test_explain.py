@@ -82,9 +82,19 @@ def test_a_report_never_overwrites_a_log(cli, tmp_path):
     assert (tmp_path / "job.log").read_text() == "precious"
 
 
-def test_a_console_that_has_only_ascii_still_gets_the_answer(cli):
-    done = cli("explain", EXAMPLE, env=os.environ | {"PYTHONIOENCODING": "ascii"})
-    assert "No batch size will fit" in done.stdout
+@pytest.mark.parametrize("variables", [{}, {"FORCE_COLOR": "1"}])
+def test_a_console_that_has_only_ascii_gets_the_heap_drawn_in_it(cli, variables):
+    shown = cli("explain", EXAMPLE, env=os.environ | variables | {"PYTHONIOENCODING": "ascii"})
+    assert "#" * 40 in shown.stdout
+    assert "3 x float32[7500, 7500]" in shown.stdout
+    assert "?" not in shown.stdout
+
+
+def test_a_diagnosis_can_be_printed_in_a_windows_code_page():
+    code = f"import snugfit; print(snugfit.explain(open({str(EXAMPLE)!r}).read()))"
+    variables = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=variables).decode("cp1252")
+    assert "#  726.58 MiB  3 × float32" in shown
 
 
 def test_explaining_loads_no_framework_and_no_compiled_core():

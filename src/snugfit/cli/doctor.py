@@ -7,7 +7,6 @@ import argparse
 import shutil
 
 from snugfit.cli import options
-from snugfit.cli.run import duration
 from snugfit.records.errors import InputError
 from snugfit.report.as_json import json_line
 from snugfit.watch.doctor import check_up
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--python", metavar="PATH", help="check this interpreter's frameworks")
     parser.add_argument(
         "--timeout",
-        type=duration,
+        type=options.duration,
         default="45s",
         metavar="TIME",
         help="how long each framework may take to answer (default: 45s)",

@@ -1,7 +1,6 @@
 """Picks the verb, and turns errors into exit codes."""
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,8 +20,6 @@ VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # An old console can't show every character.
     args = _parser(chosen=words[0] if words else None).parse_args(words)
     try:
         code: int = args.run(args)

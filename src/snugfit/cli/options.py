@@ -1,10 +1,13 @@
 """Options that several verbs share."""
 
 import argparse
+import re
 from pathlib import Path
 
 from snugfit.records.errors import InputError
 from snugfit.records.sizes import parse_size
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def size(text: str) -> int:
@@ -13,6 +16,14 @@ def size(text: str) -> int:
         return parse_size(text)
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def duration(text: str) -> float:
+    """An argparse type, in seconds."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|s|m|min|h|d)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time. Write it like 90s, 30m or 2h.")
+    return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 def html_file(text: str) -> Path:

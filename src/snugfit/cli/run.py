@@ -6,7 +6,6 @@ goes to standard error.
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,8 +23,6 @@ examples:
   snugfit run --html run.html -- torchrun --nproc-per-node 4 train.py
   snugfit run --need 10GiB --wait 2h -- Rscript train.R"""
 
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
@@ -41,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--wait",
-        type=duration,
+        type=options.duration,
         default="1h",
         metavar="TIME",
         help="how long --need waits, such as 90s, 30m or 2h (default: 1h)",
@@ -62,13 +59,6 @@ def run(args: argparse.Namespace) -> int:
     if result.signal:
         die_of(result.signal)
     return result.exit_code
-
-
-def duration(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|s|m|min|h|d)", text)
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time. Write it like 90s, 30m or 2h.")
-    return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 def _check_reports(report: Path | None, page: Path | None) -> None:

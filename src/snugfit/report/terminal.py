@@ -7,11 +7,13 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
+from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
 # Control characters, the marks that reorder text, and the halves of broken characters.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SPARES = dict(zip("█▆▄▂▁·×…", "#%=+_.x~", strict=True))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -26,16 +28,27 @@ def plain(words: str, style: str = "") -> Text:
 def show(view: RenderableType, *, stderr: bool = False) -> None:
     screen = console(stderr=stderr)
     if screen.is_terminal:
-        screen.print(view)
+        parts = (p._replace(text=_within(screen.encoding, p.text)) for p in screen.render(view))
+        screen.print(Segments(parts))
     else:
-        print(as_text(view), file=screen.file)
+        print(as_text(view, screen.encoding), file=screen.file)
 
 
-def as_text(view: RenderableType) -> str:
-    """Unwrapped, so that a file or a pipe gets each sentence on one line."""
+def as_text(view: RenderableType, encoding: str | None = None) -> str:
+    """Unwrapped, so that a file or a pipe gets each sentence on one line.
+
+    The default encoding is that of standard output.
+    """
     page = io.StringIO()
     Console(file=page, width=1000, force_jupyter=False, color_system=None).print(view)
-    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+    text = "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+    return _within(encoding or console().encoding, text)
+
+
+def _within(encoding: str, text: str) -> str:
+    """An ASCII locale or a Windows code page lacks some of what is drawn."""
+    lacking = {ord(c): spare for c, spare in _SPARES.items() if not c.encode(encoding, "ignore")}
+    return text.translate(lacking).encode(encoding, "replace").decode(encoding)
 
 
 def columns(
