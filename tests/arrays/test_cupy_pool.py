@@ -160,3 +160,12 @@ def test_a_survivor_keeps_its_pool_and_its_region_until_it_dies(cuda):
     assert list(cuda.driver.granted) == [survivor.ptr]
     del survivor
     assert (cuda.driver.granted, pool()) == ({}, None)
+
+
+def test_a_machine_with_no_driver_gets_a_plain_message(cuda):
+    def fail():
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    cuda.runtime.getDevice = fail
+    with pytest.raises(snugfit.SnugfitError, match=r"InsufficientDriver.*snugfit doctor"):
+        snugfit.cupy_pool(MIB)

@@ -76,6 +76,8 @@ class Library:
         self._has_grown = False
 
     def __getattr__(self, name):
+        if name in self._machine.read().get("lacks", ()):
+            raise AttributeError(name)
         answer = object.__getattribute__(self, "_" + name.removeprefix("nvml").partition("_v")[0])
 
         def call(*arguments):

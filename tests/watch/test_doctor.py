@@ -103,7 +103,15 @@ def test_why_a_framework_sees_no_gpu(facts, output, gpus, words):
         ("TF_GPU_ALLOCATOR", "cuda_malloc_async", "ok"),
         ("XLA_PYTHON_CLIENT_MEM_FRACTION", ".10", "warning"),
         ("CUDA_LAUNCH_BLOCKING", "1", "warning"),
+        ("XLA_PYTHON_CLIENT_PREALLOCATE", "False", "ok"),
+        ("XLA_PYTHON_CLIENT_PREALLOCATE", "FALSE", "warning"),
+        ("XLA_PYTHON_CLIENT_ALLOCATOR", "Platform", "warning"),
     ],
 )
 def test_variables(name, value, status):
     assert [check.status for check in check_variables({name: value})] == [status]
+
+
+def test_both_of_jaxs_names_for_its_share_at_once_are_a_problem():
+    both = dict.fromkeys(["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"], ".8")
+    assert [check.status for check in check_variables(both)] == ["problem", "ok", "ok"]

@@ -18,6 +18,8 @@ from tests.watch.standin import GIB, HOST_PID, card
         ("2, 1", [2, 1]),
         ("0,2,-1,1", [0, 2]),
         ("1,7,0", [1]),
+        ("0,1,0", []),
+        ("1 2", [1]),
         ("GPU-300,GPU-100-ab", [2, 0]),
         ("GPU-", []),
         ("NoDevFiles", []),
@@ -47,6 +49,16 @@ def test_withheld_figures_are_none(inside):
     silent, windows = visible_cards()
     assert {silent.total_bytes, silent.free_bytes, silent.load_percent, silent.processes} == {None}
     assert windows.processes == ((5, None), (6, None), (7, GIB))
+
+
+def test_a_driver_without_the_newest_call_still_lists_its_processes(inside):
+    inside.set(card(processes=[[7, GIB]]), lacks=["nvmlDeviceGetComputeRunningProcesses_v3"])
+    assert visible_cards()[0].processes == ((7, GIB),)
+
+
+def test_a_misread_list_of_processes_counts_as_withheld(inside):
+    inside.set(card(used=7 * GIB, processes=[[7, GIB], [0xFFFFFFFF, 8]]))
+    assert "does not list" in holders.occupancy(visible_cards()[0])
 
 
 def test_mig_instances_stand_for_their_card(inside, monkeypatch):

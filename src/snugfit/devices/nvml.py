@@ -1,6 +1,7 @@
 """The one door to NVML. With no driver there are no cards, and a withheld figure is None."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from snugfit.records.machine import CardProcess, CardReading, Driver, Gpus
 
 _ATTEMPTS = 3  # The process list can outgrow its buffer between NVML's two calls.
 _CUDA_SECONDS = 20
+_LARGEST_PID = (1 << 31) - 1
 # A process that has started CUDA can't safely fork, so another one asks.
 _LIST_CUDA_UUIDS = """\
 import ctypes, sys, uuid
@@ -40,19 +42,24 @@ def read_gpus() -> Gpus:
 
 
 def select(cards: Sequence[CardReading], variable: str | None) -> list[CardReading]:
-    """CUDA_VISIBLE_DEVICES names cards by number or UUID prefix, and ends at its first bad name."""
+    """CUDA_VISIBLE_DEVICES names cards by number or UUID prefix, and ends at its first bad name.
+
+    CUDA ignores what follows a number, and gives no card at all where one is named twice.
+    """
     if variable is None:
         return list(cards)
     indices = list(dict.fromkeys(card.index for card in cards))
     chosen: list[CardReading] = []
     for word in map(str.strip, variable.split(",")):
-        if word.isascii() and word.isdigit():
-            wanted = indices[int(word[:9]) :][:1]
+        if number := re.match(r"\+?([0-9]{1,9})", word):
+            wanted = indices[int(number[1]) :][:1]
             named = [card for card in cards if card.index in wanted][:1]
         else:
             named = [card for card in cards if len(word) > 4 and (card.uuid or "").startswith(word)]
-        if len(named) != 1 or named[0] in chosen:
+        if len(named) != 1:
             break
+        if named[0] in chosen:
+            return []
         chosen += named
     return chosen
 
@@ -93,17 +100,24 @@ def _instances(whole: Any) -> list[Any]:
 def _with_state(card: CardReading, handle: Any) -> CardReading:
     memory = _ask("nvmlDeviceGetMemoryInfo", handle)
     rates = _ask("nvmlDeviceGetUtilizationRates", handle)
-    running = _ask("nvmlDeviceGetComputeRunningProcesses", handle)
     return replace(
         card,
         total_bytes=memory.total if memory else None,
         free_bytes=memory.free if memory else None,
         load_percent=rates.gpu if rates else None,
-        # A context always takes memory, so a zero is one more way of withholding the figure.
-        processes=None
-        if running is None
-        else tuple(CardProcess(one.pid, one.usedGpuMemory or None) for one in running),
+        processes=_processes(handle),
     )
+
+
+def _processes(handle: Any) -> tuple[CardProcess, ...] | None:
+    running = _ask("nvmlDeviceGetComputeRunningProcesses", handle)
+    if running is None:  # That is version 3, which drivers before 510 lack.
+        running = _ask("nvmlDeviceGetComputeRunningProcesses_v2", handle)
+    # Early 535 drivers lengthened the entries, so that the binding misreads all but the first.
+    if running is None or any(one.pid > _LARGEST_PID for one in running):
+        return None
+    # A context always takes memory, so a zero is one more way of withholding the figure.
+    return tuple(CardProcess(one.pid, one.usedGpuMemory or None) for one in running)
 
 
 def _ask(function: str, *arguments: Any) -> Any:

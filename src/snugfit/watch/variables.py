@@ -26,13 +26,19 @@ _EFFECTS = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "decides whether PyTorch pools memory at all",
     "CUPY_GPU_MEMORY_LIMIT": "caps CuPy's pool",
 }
+_OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _SLOW = "makes every step much slower"
 _TRAPS = (  # A name, the values that bring trouble, and which trouble.
     ("CUDA_LAUNCH_BLOCKING", "1", _SLOW),
     ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", _SLOW),
-    ("XLA_PYTHON_CLIENT_ALLOCATOR", "platform", _SLOW),
+    ("XLA_PYTHON_CLIENT_ALLOCATOR", "(?i)platform", _SLOW),
     ("TF_GPU_ALLOCATOR", "cuda_malloc|memory_guard", _SLOW),
     ("TF_FORCE_GPU_ALLOW_GROWTH", "(?!(true|false)$).*", "is ignored: only true and false count"),
+    (
+        "XLA_PYTHON_CLIENT_PREALLOCATE",
+        "(?!(false|False|0|true|True|1)$).+",
+        "counts as true: only false, False and 0 turn it off",
+    ),
     ("XLA_(PYTHON_)?CLIENT_MEM_FRACTION", r"0?\.[0-4]\d*", "holds JAX to under half of the card"),
 )
 
@@ -41,6 +47,9 @@ def check_variables(environment: Mapping[str, str]) -> Iterator[Check]:
     names = [name for name in _EFFECTS if name in environment]
     if not names:
         yield Check("Variables", Status.OK, "No allocator variable is set.")
+    if environment.get("XLA_CLIENT_MEM_FRACTION") and environment.get(_OLD_FRACTION):
+        summary = f"JAX refuses the GPU with both XLA_CLIENT_MEM_FRACTION and {_OLD_FRACTION} set."
+        yield Check("Variables", Status.PROBLEM, summary, f"`unset {_OLD_FRACTION}`.")
     for name in names:
         value = environment[name]
         troubles = (

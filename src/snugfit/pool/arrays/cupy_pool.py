@@ -6,6 +6,7 @@ from snugfit.pool.cuda import DeviceMemory
 from snugfit.records.errors import SnugfitError
 
 NO_CUPY = "cupy_pool needs CuPy. Install the build for your CUDA, such as: pip install cupy-cuda13x"
+NO_GPU = "CuPy can't use a GPU ({}). Run `snugfit doctor` to see why."
 
 
 class CupyPool(ArrayPool, Streams):
@@ -18,7 +19,10 @@ class CupyPool(ArrayPool, Streams):
             from cupy import cuda
         except ImportError as error:
             raise SnugfitError(NO_CUPY) from error
-        source = DeviceMemory(cuda.runtime.getDevice() if device is None else device)
+        try:
+            source = DeviceMemory(cuda.runtime.getDevice() if device is None else device)
+        except RuntimeError as error:  # CuPy's, for a missing driver or card.
+            raise SnugfitError(NO_GPU.format(error)) from error
         super().__init__(limit, growth, source, "cupy_bfc", record)
         self._cuda = cuda
         self._connect(cuda, source.device, most_held=self.limit // 4)
