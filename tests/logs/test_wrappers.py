@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.logs import files
+from snugfit.logs.sieve import excerpts
 from snugfit.report.as_json import json_line
 from tests.manglings import MANGLINGS, as_bytes
 from tests.samples import EXAMPLE, GIB, MIB, doomed, dump, tensor_error, torch_error
@@ -63,6 +64,39 @@ def test_a_dump_deep_in_a_long_log_is_found_with_its_line_numbers(ending):
     assert answer(deep) == answer(clean)
     shift = filler.count("\n") + 1
     assert deep.evidence == tuple((line + shift, text) for line, text in clean.evidence)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "W bfc_allocator.cc:296] Allocator (GPU_0_bfc) ran out of memory trying to allocate {}MiB "
+        "with freed_by_count=0. The caller indicates that this is not a failure\n",
+        "sent a batch of size {}\n",
+        "Traceback (most recent call last):\nValueError: skipping sample {}\n",
+    ],
+    ids=["warning", "telltale", "caught error"],
+)
+def test_what_comes_at_every_step_is_read_only_at_first_and_hides_no_failure(noise):
+    filler = "reading shard of the corpus\n" * 200
+    steps = "".join(filler + noise.format(step) for step in range(1, 2000))
+    log = steps + LOGS[0] + filler * 300
+    pieces = (log[at : at + MIB // 2].encode() for at in range(0, len(log), MIB // 2))
+    assert sum(len(text) for _, text in excerpts(pieces)) < len(log) / 10
+    assert answer(snugfit.explain(log)) == answer(snugfit.explain(LOGS[0]))
+
+
+@pytest.mark.parametrize("word", ["InUse at", "Chunk at"])
+def test_every_chunk_of_a_long_dump_is_read(word):
+    log = dump(GIB, [256] * 50_000, GIB).replace("InUse at", word)
+    assert len(snugfit.explain(log).heap.chunks) == 50_001
+
+
+def test_a_request_with_no_operation_is_xlas_even_with_its_newlines_lost():
+    log = (
+        "W0623 18:20:12.602631 28 bfc_allocator.cc:514] Allocator (GPU_0_bfc) ran out of memory "
+        "trying to allocate 1.00GiB (rounded to 1073741824)requested by op \nIf the cause is"
+    )
+    assert snugfit.explain(log.replace("\n", "")).framework == "jax"
 
 
 def test_evidence_quotes_the_lines_that_it_names():

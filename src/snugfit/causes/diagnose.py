@@ -95,7 +95,8 @@ def _notes(case: Case, finding: Finding) -> Iterator[str]:
             "says."
         )
     if case.refused and (count := incident.harmless_warnings):
-        warnings = f"{count} warnings that say" if count > 1 else "warning that says"
+        number = count if count < 50 else "many"  # Of a long log, not all are read.
+        warnings = f"{number} warnings that say" if count > 1 else "warning that says"
         yield f'The {warnings} "not a failure" {"are" if count > 1 else "is"} harmless.'
     heap = incident.heap
     if (heap.chunks or heap.bins) and not heap.complete:

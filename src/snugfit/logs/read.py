@@ -1,6 +1,8 @@
 """The way in: any input, to its Incidents. The first fatal one leads."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from snugfit.logs.files import as_utf8, naming, read_blocks, whole, whole_lines
@@ -27,6 +29,19 @@ def read_text(text: str | bytes) -> list[Incident]:
         return read_stream(content[at : at + MIB // 2] for at in range(0, len(content), MIB // 2))
 
 
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Reading makes millions of records and no cycles, and collecting would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@uncollected()
 def read_stream(blocks: Iterable[bytes]) -> list[Incident]:
     blocks = iter(blocks)
     head = next(blocks, b"")

@@ -27,6 +27,7 @@ _PLACEHOLDERS = {
 }
 _CONVERTERS: dict[str, Callable[[str], int]] = {"size": parse_size, "int": int}
 _LONGEST_QUOTE = 400
+_RECORD_PREFIX_END = re.compile(r"\.(?:cc|h):\d+\] ")
 
 
 @dataclass
@@ -111,5 +112,5 @@ def _quote(line: str, matched: str) -> str:
     """The line without its record prefix. Of a very long one, the part that matched."""
     if len(line) > _LONGEST_QUOTE * 3:
         line = matched
-    message = re.sub(r"^.{0,250}?\.(?:cc|h):\d+\] ", "", line)
-    return message.strip()[:_LONGEST_QUOTE]
+    prefix = _RECORD_PREFIX_END.search(line, 0, 270)
+    return line[prefix.end() if prefix else 0 :].strip()[:_LONGEST_QUOTE]

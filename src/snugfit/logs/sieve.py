@@ -1,6 +1,7 @@
 """The parts of a long log that are worth reading: its two ends, and what surrounds a telltale."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,8 +12,12 @@ from snugfit.records.sizes import KIB
 
 _CONTEXT = 16 * KIB
 _END = 64 * KIB
-_MOST_NOTICES = 100  # Warnings may come at every step, and the first few say it all.
+_MANY_CHUNKS = 1000  # A piece with so many is taken whole, with no search.
+_MOST_REPEATS = 50  # A warning or a caught error may come at every step. The first say it all.
+_MOST_WORDINGS = 10_000
 
+_DIGITS = b"0123456789abcdef"
+_IN_DUMP = re.compile(rb"Chunk|InUse|Free +at|Limit:")  # Those lines repeat, and all count.
 _LINE_END = re.compile(rb"\r\n?|\n")
 _FAILURES = (
     *("ut of memory", "OOM when", "OOM ev", "oom-kill", "oom_kill", "OOMKill", "OUT_OF_MEM"),
@@ -66,13 +71,20 @@ def excerpts(pieces: Iterator[bytes]) -> Iterator[Excerpt]:
 
 
 def _mark(pieces: Iterator[bytes]) -> Iterator[_Piece]:
-    notices = 0
+    seen: Counter[bytes] = Counter()
     for content in pieces:
+        if count(content, b"InUse at ") > _MANY_CHUNKS:
+            yield _Piece(content, [*range(0, len(content), _CONTEXT), len(content)])
+            continue
         places = []
-        for telltale, place, _ in _TELLTALES.find_matches_as_indexes(content):
-            notices += telltale < len(_NOTICES)
-            if telltale >= len(_NOTICES) or notices <= _MOST_NOTICES:
+        for _, place, _ in _TELLTALES.find_matches_as_indexes(content):
+            wording = content[place : place + 160].partition(b"\n")[0].translate(None, _DIGITS)[:80]
+            seen[wording] += 1
+            is_news = seen[wording] <= _MOST_REPEATS
+            if is_news or _IN_DUMP.search(content, max(0, place - 40), place + 80):
                 places.append(place)
+        if len(seen) > _MOST_WORDINGS:
+            seen.clear()
         yield _Piece(content, places)
 
 

@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 from snugfit.records.errors import InputError
@@ -83,7 +84,7 @@ class _Snapshot:
         segments = self._state_before(failures[0] if failures else len(self.events))
         chunks = tuple(chunk for segment in segments for chunk in _with_holes(segment))
         reserved = sum(segment.size for segment in segments)
-        levels = self.trace().levels()[sum(len(one.chunks) for one in self._state_before(0)) :]
+        levels = self.trace().levels()[sum(len(one.chunks) for one in self._start) :]
         positions = peak_positions(levels)
         request, device = Request(), Device()
         if failures:
@@ -111,8 +112,7 @@ class _Snapshot:
         )
 
     def trace(self) -> Trace:
-        start = self._state_before(0)
-        blocks = [(chunk, segment.stream) for segment in start for chunk in segment.chunks]
+        blocks = [(chunk, segment.stream) for segment in self._start for chunk in segment.chunks]
         live = {chunk.address: block for block, (chunk, _) in enumerate(blocks)}
         events = array("q", range(len(blocks)))
         new_segments: dict[int, int] = {}
@@ -135,8 +135,12 @@ class _Snapshot:
             array("q", (chunk.requested or chunk.size for chunk, _ in blocks)),
             events,
             [chunk.owner for chunk, _ in blocks],
-            Recording(start, addresses, streams, new_segments, freed_segments),
+            Recording(self._start, addresses, streams, new_segments, freed_segments),
         )
+
+    @cached_property
+    def _start(self) -> tuple[Segment, ...]:
+        return self._state_before(0)
 
     def _state_before(self, position: int) -> tuple[Segment, ...]:
         """Undoes events from the end, since the history is bounded and may begin mid-run."""
@@ -152,20 +156,22 @@ class _Snapshot:
                         address, block["size"], True, requested, self._owner(block)
                     )
                 address += block["size"]
-        born = {e["addr"]: e for e in self.events[:position] if e["action"] == "alloc"}
+        freed: dict[int, Entry] = {}
         for event in reversed(self.events[position:]):
             address, size = event.get("addr", 0), event.get("size", 0)
             match event["action"]:
                 case "alloc":
                     live.pop(address, None)
+                    freed.pop(address, None)
                 case "free_completed":
-                    live[address] = self._chunk(
-                        event | {"frames": born.get(address, {}).get("frames")}
-                    )
+                    freed[address] = event
                 case "segment_alloc":
                     segments.pop(address, None)
                 case "segment_free":
                     segments[address] = Segment(address, size, event["stream"], size <= 2 * MIB)
+        born = {e["addr"]: e for e in self.events[:position] if e["action"] == "alloc"}
+        for address, event in freed.items():
+            live[address] = self._chunk(event | {"frames": born.get(address, {}).get("frames")})
         return _fill(sorted(segments.values()), sorted(live.values(), key=lambda c: c.address))
 
     def _chunk(self, event: Entry) -> Chunk:

@@ -22,7 +22,8 @@ _DECORATION = re.compile(
     r"|\*(?<![*_]\*)(?<![*_x]x\*)\*(?![*_x])|\\(?=[_*.#>()\[\]-])"  # Markdown's bold and escapes.
     r"|</?(?:p|pre|code|span|div|b|strong)(?: [^<>\n]{0,200})?>"
 )
-_DECORATED = re.compile(r"[\x00-\x08\x0e-\x1f`\ufffd\ufeff\u200b*\\<\[&]")
+_MARKS = "".join(map(chr, [*range(9), *range(14, 32)])) + "`\ufffd\ufeff\u200b*\\<[&"
+_DECORATED = re.compile(f"[{re.escape(_MARKS)}]")
 _LABEL = (
     r"\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std\w+>:|\((?:[\w.:-]+ )?pid=\d+[^)\n]{0,40}\)"
     r"|\[pod/[^\]\s]+\]|[a-zA-Z][\w.-]{1,60} +\|(?= )|\d{1,4}:(?= )"
@@ -82,7 +83,7 @@ def unwrap(excerpts: Iterable[Excerpt]) -> Iterator[Passage]:
         if "\r" in text:
             passage.expand(lambda line: line.rstrip("\r").split("\r"))
         widths = list(map(len, passage.lines))
-        if _DECORATED.search(text):
+        if any(mark in text for mark in _MARKS):
             passage.lines = [_undecorate(line) for line in passage.lines]
         _strip_prefixes(passage)
         _join_wrapped(passage, widths)

@@ -9,8 +9,8 @@ from snugfit.records.heap import Bin, Chunk, SizeGroup
 from snugfit.records.incident import Sign
 from snugfit.records.sizes import MIB
 
-_CHUNK = re.compile(
-    r"(?:Chunk|InUse|(F)ree)\s*at\s*(?:0x)?([0-9a-fA-F]{1,16})\s*(?:next\s*\d+\s*)?"
+_CHUNK = re.compile(  # Opening with a class of letters, not a choice of words, halves its time.
+    r"([CIF])(?:hunk|nUse|ree)\s*at\s*(?:0x)?([0-9a-fA-F]{1,16})\s*(?:next\s*\d+\s*)?"
     r"of\s*size\s*(\d{1,19})"
 )
 _HARMLESS = re.compile(r"(?s).{0,90}?(?:with\s*freed_by|caller\s*indicates)")
@@ -22,7 +22,7 @@ note(Sign.ASYNC_HINT, "cuda_malloc_async", "TF_GPU_ALLOCATOR=cuda_malloc_async")
 @on(
     "trying",
     r"an out of memory trying to allocate <size>(?: \(rounded to <int>\))?"
-    r"(?: from the \w{5} end)?(?: requested by op[\x20]?+((?!If th|Current al)(?:\w[\w./:-]*?)?)"
+    r"(?: from the \w{5} end)?(?: requested by op[\x20]?+((?:(?!If th|Current al)\w[\w./:-]*?)?)"
     r"(?=If th|Current al|\.\.|[^\w./:-]))?",
 )
 def _refusal(story: Story, hit: Hit, size: int, rounded: int | None, op: str | None) -> None:
@@ -98,7 +98,7 @@ def read_chunks(story: Story, text: str, start: int, stop: int) -> None:
     if found := _CHUNK.findall(text, start, stop):
         moment = story.failures[-1].moment if story.failures else 0
         story.dumping(moment, "chunks").chunks += [
-            Chunk(int(address, 16), int(size), not free) for free, address, size in found
+            Chunk(int(address, 16), int(size), state != "F") for state, address, size in found
         ]
 
 
