@@ -5,6 +5,8 @@ import pytest
 
 import snugfit
 from benchmarks import workloads
+from snugfit.pool.sources import BASE_ADDRESS
+from snugfit.records.trace import Recording, Segment
 from tests.samples import MIB, ROOT
 
 SCATTERED = "a 1 4096\na 2 256\nf 1\na 3 8192\n"
@@ -83,3 +85,12 @@ def test_pytorchs_policy_releases_idle_segments_before_it_fails():
 def test_snapshots_from_a_real_card_replay_to_their_recorded_addresses(path):
     trace = snugfit.read_trace(path)
     assert snugfit.replay(trace, "80GiB").offsets == trace.recording.addresses
+
+
+def test_a_segment_that_a_snapshot_did_not_record_never_lies_on_one_that_it_did():
+    start = (Segment(BASE_ADDRESS, 20 * MIB, 0, False),)
+    recording = Recording(start, [BASE_ADDRESS, 0], [0, 0], {}, {})
+    trace = snugfit.Trace([20 * MIB] * 2, [0, 1], recording=recording)
+    recorded, new = snugfit.replay(trace, 40 * MIB).offsets
+    assert recorded == BASE_ADDRESS
+    assert abs(new - recorded) >= 20 * MIB

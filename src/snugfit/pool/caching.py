@@ -1,6 +1,7 @@
 """PyTorch's caching allocator, with its default settings, as a second policy on the same core."""
 
 from collections.abc import MutableSequence, Sequence
+from itertools import count
 
 from snugfit.pool.regions import Regions, Stats
 from snugfit.pool.sources import Addresses
@@ -46,7 +47,7 @@ class CachingPool:
 
     def __init__(self, limit: int, recording: Recording | None = None) -> None:
         self.limit = limit
-        self._source = Addresses()
+        self._source = Addresses(_apart_from(recording)) if recording else Addresses()
         self._caches: dict[tuple[int, bool], _Cache] = {}
         self._pool_bytes = 0
         self._streams = recording.streams if recording else ()
@@ -59,6 +60,7 @@ class CachingPool:
             self._cache(segment.stream, segment.small).adopt(segment)
             self._pool_bytes += segment.size
             self._restored += len(segment.chunks)
+        self.peak_pool_bytes = self._pool_bytes
 
     @property
     def stats(self) -> Stats:
@@ -126,12 +128,20 @@ class CachingPool:
         recorded = self._recording.new_segments.get(block) if self._recording else None
         cache.adopt(Segment(recorded or self._source.acquire(needed), needed, 0, False))
         self._pool_bytes += needed
+        self.peak_pool_bytes = max(self.peak_pool_bytes, self._pool_bytes)
         return int(cache._take(size))
 
     def _cache(self, stream: int, small: bool) -> _Cache:
         if (stream, small) not in self._caches:
             self._caches[stream, small] = _Cache(self.limit, self._source, small)
         return self._caches[stream, small]
+
+
+def _apart_from(recording: Recording) -> int:
+    """Where to put the segments that were not recorded: in 16 TiB that the device did not use."""
+    starts = [*(segment.address for segment in recording.start), *recording.new_segments.values()]
+    used = {address >> 44 for address in starts}
+    return next(span << 44 for span in count(1) if span not in used)
 
 
 def _round_up(size: int, step: int) -> int:

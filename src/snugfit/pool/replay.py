@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from snugfit.pool.bfc import GRANULARITY, Pool
-from snugfit.pool.caching import CachingPool
+from snugfit.pool.caching import SMALL_SEGMENT, CachingPool
 from snugfit.pool.sources import BASE_ADDRESS
 from snugfit.records.heap import Heap
 from snugfit.records.incident import Incident, PoolState, Request
@@ -124,12 +124,12 @@ def smallest_pool(trace: Trace, peak: int, allocator: Allocator) -> int:
     """
     trace = replace(trace, sizes=_packed(trace.sizes), events=_packed(trace.events))
     steps = min(1000, max(20, 3 * _SEARCH_EVENTS[allocator.policy] // (len(trace.events) + 1)))
-    low = high = -(-peak // GRANULARITY)
-    while not survives(trace, high * GRANULARITY, allocator):
+    unit = SMALL_SEGMENT if allocator.policy == "pytorch" else GRANULARITY  # Pools are multiples.
+    low = high = -(-peak // unit)
+    while not survives(trace, high * unit, allocator):
         low, high = high + 1, high + 1 + high // steps
-    units = range(low, high)
-    found = bisect_left(units, True, key=lambda n: survives(trace, n * GRANULARITY, allocator))
-    return (low + found) * GRANULARITY
+    found = bisect_left(range(low, high), True, key=lambda n: survives(trace, n * unit, allocator))
+    return (low + found) * unit
 
 
 def _packed(numbers: Sequence[int]) -> Sequence[int]:

@@ -21,8 +21,8 @@ class MemorySource(Protocol):
 class Addresses:
     """Bare addresses, end to end, with no memory behind them."""
 
-    def __init__(self) -> None:
-        self._next = BASE_ADDRESS
+    def __init__(self, first: int = BASE_ADDRESS) -> None:
+        self._next = first
 
     def acquire(self, size: int) -> int:
         self._next += size

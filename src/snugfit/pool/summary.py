@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from snugfit.causes.diagnose import diagnose
+from snugfit.pool.caching import CachingPool
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.pool.replay import Allocator, Player, Replay, smallest_pool
 from snugfit.records.diagnosis import Cause, Diagnosis
@@ -30,14 +31,13 @@ def summarize(trace: Trace, limit: int | None, allocator: Allocator) -> ReplaySu
     fits = player.advance()
     last = player.pool.stats
     diagnosis = None if fits else _diagnose(player)
+    reproduced = None
+    if recording:
+        offsets = player.offsets if fits else Replay(trace, limit, allocator).offsets
+        reproduced = sum(map(int.__eq__, offsets, recording.addresses))
     if fits:
         player = Player(trace, limit, allocator)
         player.advance(levels.index(peak) + 1 if levels else 0)
-
-    reproduced = None
-    if recording:
-        offsets = Replay(trace, limit, allocator).offsets
-        reproduced = sum(map(int.__eq__, offsets, recording.addresses))
     series: dict[str, tuple[float | None, ...]] = {
         "asked for": tuple(levels[position] for position in positions),
         "in chunks": tuple(moment.in_use_bytes for moment in stats),
@@ -92,8 +92,6 @@ def _owners_by_lifetime(trace: Trace) -> list[Owner]:
 
 def _as_recorded(trace: Trace, allocator: Allocator) -> int:
     player = Player(trace, LARGEST_SIZE - 1, allocator)
-    most = player.pool.stats.pool_bytes
-    for position in range(len(trace.events)):
-        player.advance(position + 1)
-        most = max(most, player.pool._pool_bytes)
-    return most
+    player.advance()
+    assert isinstance(player.pool, CachingPool)
+    return player.pool.peak_pool_bytes
