@@ -9,7 +9,7 @@ import snugfit
 from snugfit.logs import files
 from snugfit.logs.sieve import excerpts
 from snugfit.report.as_json import json_line
-from tests.manglings import MANGLINGS, as_bytes
+from tests.manglings import MANGLINGS, as_bytes, cut_at, prefixed
 from tests.samples import EXAMPLE, GIB, MIB, doomed, dump, tensor_error, torch_error
 
 LOGS = [
@@ -85,10 +85,10 @@ def test_what_comes_at_every_step_is_read_only_at_first_and_hides_no_failure(noi
     assert answer(snugfit.explain(log)) == answer(snugfit.explain(LOGS[0]))
 
 
-@pytest.mark.parametrize("word", ["InUse at", "Chunk at"])
-def test_every_chunk_of_a_long_dump_is_read(word):
-    log = dump(GIB, [256] * 50_000, GIB).replace("InUse at", word)
-    assert len(snugfit.explain(log).heap.chunks) == 50_001
+@pytest.mark.parametrize("width", [44, 60, 200])
+def test_the_chunks_of_a_long_dump_are_not_taken_for_repeats(width):
+    log = prefixed("I tensorflow/core/bfc_allocator.cc:1066] ")(dump(GIB, [256] * 30_000, GIB))
+    assert len(snugfit.explain(cut_at(width)(log)).heap.chunks) > 29_990  # Less those at seams.
 
 
 def test_a_request_with_no_operation_is_xlas_even_with_its_newlines_lost():

@@ -13,6 +13,7 @@ from snugfit.records.diagnosis import Cause, Fix, Holder
 from snugfit.records.heap import Kind
 from snugfit.records.incident import Incident, Sign
 
+FIGURES = (Sign.CARD_MEMORY, Sign.REQUEST, Sign.PROGRAM, Sign.LIMIT, Sign.IN_USE, Sign.ERROR)
 _CAUSE_OF = dict.fromkeys(STATE, Cause.MODEL_STATE)
 _CAUSE_OF |= {Kind.ACTIVATIONS: Cause.ACTIVATIONS, Kind.WORKSPACE: Cause.ACTIVATIONS}
 _CAUSE_OF |= {Kind.DATA: Cause.DATASET_ON_DEVICE}
@@ -53,7 +54,7 @@ class Case:
 
     @property
     def on_host(self) -> bool:
-        return any(word in (self.pool.name or "") for word in ("cpu", "host", "numpy", "pinned"))
+        return self.pool.on_host
 
     @cached_property
     def card(self) -> Card | None:
@@ -145,6 +146,14 @@ class Case:
         if self.incident.program.temporary_bytes is None:
             blame[self.request_points_to] += self.asked
         return +blame
+
+    @property
+    def sees_heap(self) -> bool:
+        """Whether the holders account for enough of what is in use to go by."""
+        known = self.blame.total() - self.blame[Cause.UNKNOWN]
+        whole = max(self.blame.total(), (self.pool.in_use_bytes or 0) + self.asked)
+        has_program = self.incident.program.temporary_bytes is not None
+        return has_program or (bool(self.held) and known >= 0.5 * whole)
 
     @property
     def request_points_to(self) -> Cause:

@@ -8,10 +8,10 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from snugfit.records.heap import Bin, Heap, SizeGroup
-from snugfit.records.sizes import MIB
+from snugfit.records.heap import BIN_COUNT, GRANULARITY, Bin, Heap, SizeGroup
+from snugfit.records.sizes import MIB, round_up
 
-_LAST_BIN = 256 * MIB
+_LAST_BIN = GRANULARITY << (BIN_COUNT - 1)
 _MOST_GROUPS = 400  # The smaller ones hold next to nothing.
 
 
@@ -27,7 +27,7 @@ class Family:
 
 def families(heap: Heap, request: int | None) -> list[Family]:
     """Largest holding first."""
-    rounded = -(-(request or 0) // 256) * 256
+    rounded = round_up(request or 0, GRANULARITY)
     groups = sorted(heap.groups, key=lambda group: -group.size * group.copies)[:_MOST_GROUPS]
     by_bin: defaultdict[int, list[SizeGroup]] = defaultdict(list)
     for group in groups:

@@ -55,5 +55,20 @@ def snugfit_fit(case: Case) -> Fix | None:
     return Fix(f"On Keras 3 (TensorFlow 2.16 or later), {command}.")
 
 
+def share(case: Case, cause: Cause) -> str:
+    held, capacity = case.held[cause], case.capacity
+    return format_size(held) + (f" of the {format_size(capacity)} pool" if capacity else "")
+
+
+def useless_settings(case: Case) -> list[str | None]:
+    """The usual advice, where even a perfect allocator would have refused."""
+    in_use, capacity = case.pool.in_use_bytes, case.capacity
+    if in_use is None or capacity is None or in_use + case.asked <= capacity or case.on_host:
+        return []
+    if case.incident.framework == "pytorch":
+        return ["empty_cache()", "PYTORCH_CUDA_ALLOC_CONF"]
+    return ["memory growth", "cuda_malloc_async"]
+
+
 def _about(size: int) -> str:
     return f"about {size / GIB:.0f} GiB" if size > 10 * GIB else f"about {format_size(size)}"

@@ -7,12 +7,11 @@ from operator import itemgetter
 from typing import Any
 
 from snugfit.logs.unwrap import Stream
-from snugfit.records.heap import Bin, Chunk, Heap, Region, SizeGroup, regions_of
+from snugfit.records.heap import BIN_COUNT, Bin, Chunk, Heap, Region, SizeGroup, regions_of
 from snugfit.records.incident import Evidence, Frame, Incident, PoolState, Program, Request, Sign
 from snugfit.records.sizes import KIB
 from snugfit.records.tensors import item_size
 
-BIN_COUNT = 21
 _PART_ORDER = ("title", "bins", "request", "chunks", "summary", "pool", "limit", "stats", "map")
 _REPEATING_PARTS = ("bins", "chunks", "summary", "pool", "stats")
 
@@ -72,8 +71,7 @@ class Failure:
         """Adds this failure to what is known of the job."""
         heap = self._heap()
         pool = self._pool(heap)
-        on_card = "cpu" not in (pool.name or "") and "host" not in (pool.name or "")
-        if on_card and pool.limit_bytes is None:
+        if not pool.on_host and pool.limit_bytes is None:
             pool = replace(pool, limit_bytes=job.pool.limit_bytes)
         return replace(
             job,

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from snugfit.records.errors import InputError
-from snugfit.records.heap import Chunk, Heap, SizeGroup, regions_of
+from snugfit.records.heap import GRANULARITY, Chunk, Heap, SizeGroup, regions_of
 from snugfit.records.incident import Incident, PoolState
+from snugfit.records.sizes import round_up
 
 _NAME, _CHUNK, _STATS = 1, 3, 5
 _ADDRESS, _SIZE, _REQUESTED, _IN_USE = 1, 2, 3, 8
@@ -37,7 +38,7 @@ def read_memory_dump(content: bytes) -> Incident:
         raise InputError("it is a TensorFlow memory dump that is damaged or cut short.") from None
     chunks.sort(key=lambda chunk: chunk.address)
     # Sizes as asked for, since a chunk that was handed over whole hides its tensor's.
-    copies = Counter(-(-(c.requested or c.size) // 256) * 256 for c in chunks if c.in_use)
+    copies = Counter(round_up(c.requested or c.size, GRANULARITY) for c in chunks if c.in_use)
     groups = tuple(SizeGroup(*group) for group in sorted(copies.items()))
     pool = PoolState(
         name,

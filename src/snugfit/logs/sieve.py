@@ -17,7 +17,8 @@ _MOST_REPEATS = 50  # A warning or a caught error may come at every step. The fi
 _MOST_WORDINGS = 10_000
 
 _DIGITS = b"0123456789abcdef"
-_IN_DUMP = re.compile(rb"Chunk|InUse|Free +at|Limit:")  # Those lines repeat, and all count.
+# A dump's lines repeat, and all count. A chunk's has several of these, in case a wrap cuts one.
+_IN_DUMP = re.compile(rb"Chunk|InUse|Free +at|Limit:|00 (?:of|next)|\d (?:next|by op) ")
 _LINE_END = re.compile(rb"\r\n?|\n")
 _FAILURES = (
     *("ut of memory", "OOM when", "OOM ev", "oom-kill", "oom_kill", "OOMKill", "OUT_OF_MEM"),

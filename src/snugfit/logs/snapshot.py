@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from snugfit.records.errors import InputError
 from snugfit.records.heap import Chunk, Heap, Kind, Owner, Region
 from snugfit.records.incident import Device, Frame, Incident, PoolState, Request
-from snugfit.records.sizes import MIB
+from snugfit.records.sizes import MIB, round_up
 from snugfit.records.timeline import Timeline, peak_positions
 from snugfit.records.trace import Recording, Segment, Trace
 
@@ -176,7 +176,7 @@ class _Snapshot:
 
     def _chunk(self, event: Entry) -> Chunk:
         size = int(event["size"])
-        return Chunk(event["addr"], -(-size // 512) * 512, True, size, self._owner(event))
+        return Chunk(event["addr"], round_up(size, 512), True, size, self._owner(event))
 
     def _owner(self, entry: Entry) -> Owner:
         entries = entry.get("frames") or ()

@@ -13,9 +13,9 @@ from snugfit.pool.regions import Regions
 from snugfit.pool.sources import Addresses, MemorySource
 from snugfit.records.diagnosis import Diagnosis
 from snugfit.records.errors import InputError
-from snugfit.records.sizes import MIB, format_size, parse_size
+from snugfit.records.heap import GRANULARITY
+from snugfit.records.sizes import MIB, format_size, parse_size, round_up
 
-GRANULARITY = 256
 FIRST_REGION = 2 * MIB
 SPLIT_CAP = 128 * MIB
 _POLL_SECONDS = 0.001
@@ -183,7 +183,7 @@ class Pool(Regions):
 
 
 def _rounded(size: int) -> int:
-    return -(-size // GRANULARITY) * GRANULARITY
+    return round_up(size, GRANULARITY)
 
 
 def _nine_tenths(size: int) -> int:

@@ -6,7 +6,7 @@ from itertools import count
 from snugfit.pool.regions import Regions, Stats
 from snugfit.pool.sources import Addresses
 from snugfit.records.heap import Heap
-from snugfit.records.sizes import MIB
+from snugfit.records.sizes import MIB, round_up
 from snugfit.records.trace import Recording, Segment
 
 GRANULARITY = 512
@@ -19,9 +19,9 @@ SMALLEST_OWN_SEGMENT = 10 * MIB
 def segment_size(size: int) -> int:
     if size <= LARGEST_SMALL_REQUEST:
         return SMALL_SEGMENT
-    if _round_up(size, GRANULARITY) < SMALLEST_OWN_SEGMENT:
+    if round_up(size, GRANULARITY) < SMALLEST_OWN_SEGMENT:
         return MEDIUM_SEGMENT
-    return _round_up(size, 2 * MIB)
+    return round_up(size, 2 * MIB)
 
 
 class _Cache(Regions):
@@ -142,7 +142,3 @@ def _apart_from(recording: Recording) -> int:
     starts = [*(segment.address for segment in recording.start), *recording.new_segments.values()]
     used = {address >> 44 for address in starts}
     return next(span << 44 for span in count(1) if span not in used)
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step

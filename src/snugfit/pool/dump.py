@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from snugfit.pool.core import END_OF_REGION
 from snugfit.pool.regions import Stats
+from snugfit.records.heap import BIN_COUNT, GRANULARITY
+from snugfit.records.sizes import round_up
 
-BIN_COUNT = 21
 _CELLS = 100
 
 Slot = tuple[int, int, bool, int, int]  # Address, size, in use, requested, the next one's handle.
@@ -25,7 +26,7 @@ class Dump:
         return "".join(f"{line}\n" for line in self._lines(request))
 
     def _lines(self, request: int | None) -> Iterator[str]:
-        rounded = -(-(request or 0) // 256) * 256
+        rounded = round_up(request or 0, GRANULARITY)
         if request:
             yield (
                 f"Allocator ({self.name}) ran out of memory trying to allocate "

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from snugfit.pool.bfc import GRANULARITY, Pool
+from snugfit.pool.bfc import Pool
 from snugfit.pool.caching import SMALL_SEGMENT, CachingPool
 from snugfit.pool.sources import BASE_ADDRESS
-from snugfit.records.heap import Heap
+from snugfit.records.heap import GRANULARITY, Heap
 from snugfit.records.incident import Incident, PoolState, Request
 from snugfit.records.trace import Trace
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+GRANULARITY = 256  # Of the BFC allocator's chunks, and the floor of its first bin.
+BIN_COUNT = 21
+
 
 class Kind(StrEnum):
     """What a tensor is for."""

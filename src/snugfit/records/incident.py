@@ -96,6 +96,10 @@ class PoolState:
     peak_bytes: int | None = None
     allocations: int | None = None
 
+    @property
+    def on_host(self) -> bool:
+        return any(word in (self.name or "") for word in ("cpu", "host", "numpy", "pinned"))
+
 
 @dataclass(frozen=True)
 class Device:

@@ -26,6 +26,10 @@ def parse_size(size: int | str) -> int:
     return int(Decimal(number) * (1 << 10 * power))
 
 
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def format_size(size: float) -> str:
     """`512 B`, `782.5 KiB`, `4.49 GiB`."""
     power = min((int(abs(size)).bit_length() - 1) // 10, len(_PREFIXES))

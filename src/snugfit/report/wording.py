@@ -17,10 +17,9 @@ def figures(diagnosis: Diagnosis) -> list[str]:
         "in use": pool.in_use_bytes,
         "asked for": diagnosis.request.bytes,
     }
-    on_host = "host" in (pool.name or "") or "cpu" in (pool.name or "")
-    if on_host:
+    if pool.on_host:
         del sizes["card"]
-    names = [diagnosis.process, pool.name if on_host else device.name or pool.name]
+    names = [diagnosis.process, pool.name if pool.on_host else device.name or pool.name]
     return [*filter(None, names), *(f"{k} {size(n)}" for k, n in sizes.items() if n is not None)]
 
 

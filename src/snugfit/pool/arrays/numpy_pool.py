@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from snugfit.pool.arrays.budget import ArrayPool
 from snugfit.pool.arrays.handler import Handler
 from snugfit.pool.arrays.numpy_api import handler_setter
-from snugfit.pool.bfc import GRANULARITY
 from snugfit.pool.cuda import PinnedMemory
 from snugfit.pool.dump import Slot
 from snugfit.pool.host import HostMemory
+from snugfit.records.heap import GRANULARITY
 
 # NumPy keeps its handler in a context variable, so the open blocks are kept in one too. Each is
 # a pool and the capsule that it displaced, outermost first.
