@@ -99,6 +99,12 @@ def test_a_request_with_no_operation_is_xlas_even_with_its_newlines_lost():
     assert snugfit.explain(log.replace("\n", "")).framework == "jax"
 
 
+@pytest.mark.parametrize("ending", ["MemoryError", "Killed"])
+def test_the_longest_line_of_a_short_log_does_not_swallow_its_ending(ending):
+    log = f'  File "train.py", line 1, in load_everything\n{ending}\n'
+    assert snugfit.explain(log).cause == "host-ram"
+
+
 def test_evidence_quotes_the_lines_that_it_names():
     for log in LOGS:
         lines = log.splitlines()

@@ -35,7 +35,8 @@ _PREFIX = re.compile(
 _RECORD = r"20\d\d-\d\d-\d\d \d\d:\d\d:\d\d\.\d+:? \[?[IWEF]|[IWEF]\d{4} \d\d:\d\d:\d+\.\d+ "
 _GLUED_RECORD = re.compile(rf"(?=[2IWEF])(?<=[^\n])(?={_RECORD})")
 _NEW_STATEMENT = re.compile(
-    rf"\s*(?:$|{_RECORD}|[IWEF] \S+:\d+\]|\d+ Chunks|If th|Current al|Traceback|File \"|\d+/\d)"
+    rf"\s*(?:$|{_RECORD}|[IWEF] \S+:\d+\]|\d+ Chunks|If th|Current al|Traceback|File \"|\d+/\d"
+    r"|[A-Z][a-z]+Error(?:: |:?\s*$)|Killed\s*$)"
 )
 _THREAD = re.compile(r"\n[IWEF]\d{4} [\d:.]+ +(\d+) ")
 _TIME = re.compile(r"20\d\d-\d\d-\d\d \d\d:\d\d:\d\d\.\d+(?=: [IWEF] )")
