@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from snugfit.devices import nvml
-from snugfit.watch import holders, limits
+from snugfit.watch.machine import holders, limits
 from tests.watch import standin
 
 _PRELUDE = f"""\

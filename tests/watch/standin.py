@@ -164,7 +164,7 @@ if __name__ == "__main__":
     import pynvml
 
     from snugfit.cli.main import main
-    from snugfit.watch import limits
+    from snugfit.watch.machine import limits
 
     described = Machine(sys.argv[1])
     pynvml.nvmlLib = Library(described)

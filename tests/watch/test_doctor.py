@@ -7,8 +7,8 @@ from importlib.metadata import version
 import pytest
 
 from snugfit.records.machine import CardReading, Driver, Framework, Gpus
-from snugfit.watch.frameworks import Probed, check_gpu
-from snugfit.watch.variables import check_variables
+from snugfit.watch.doctor.frameworks import Probed, check_gpu
+from snugfit.watch.doctor.variables import check_variables
 from tests.watch.standin import GIB, card
 
 CARD = CardReading(0, name="RTX 5090", capability=12.0)

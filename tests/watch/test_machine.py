@@ -4,8 +4,8 @@ import pytest
 
 from snugfit.devices.nvml import read_gpus, visible_cards
 from snugfit.records.machine import CardReading
-from snugfit.watch import card_reader, holders
-from snugfit.watch.limits import Kills, Limits, usable_cores
+from snugfit.watch.machine import card_reader, holders
+from snugfit.watch.machine.limits import Kills, Limits, usable_cores
 from tests.watch.standin import GIB, HOST_PID, card
 
 

@@ -17,9 +17,9 @@ from snugfit.records.sizes import GIB, MIB
 from snugfit.watch import climb
 from snugfit.watch.death import Ending, explain_death
 from snugfit.watch.history import MOST_SAMPLES, History, merge
-from snugfit.watch.holders import Claim
+from snugfit.watch.job.transcript import Transcript
+from snugfit.watch.machine.holders import Claim
 from snugfit.watch.sampler import Sampler
-from snugfit.watch.transcript import Transcript
 from snugfit.watch.use import judge
 from tests.samples import EXAMPLE
 

@@ -138,7 +138,7 @@ def test_what_nohup_ignores_stays_ignored(stage):
 
 
 def test_no_process_is_left_behind_not_even_a_stubborn_daemon(stage, shorten):
-    shorten("job", "_IDLE_SECONDS", 0.5)
+    shorten("job.launch", "_IDLE_SECONDS", 0.5)
     script = """\
 if not os.fork():
     os.setsid()

@@ -9,7 +9,7 @@ import shutil
 from snugfit.cli import options
 from snugfit.records.errors import InputError
 from snugfit.report.as_json import json_line
-from snugfit.watch.doctor import check_up
+from snugfit.watch.doctor.checkup import check_up
 
 EXAMPLES = """\
 examples:

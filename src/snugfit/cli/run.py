@@ -14,8 +14,8 @@ from pathlib import Path
 from snugfit.cli import options
 from snugfit.records.errors import InputError
 from snugfit.records.run import Run
+from snugfit.watch.job.signals import die_of
 from snugfit.watch.run import watch
-from snugfit.watch.signals import die_of
 
 EXAMPLES = """\
 examples:

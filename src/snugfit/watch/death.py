@@ -13,7 +13,7 @@ from snugfit.records.incident import Evidence, Incident, Sign
 from snugfit.records.sizes import GIB
 from snugfit.records.sizes import format_size as size
 from snugfit.watch.climb import NEARLY_FULL
-from snugfit.watch.holders import is_occupied, occupancy
+from snugfit.watch.machine.holders import is_occupied, occupancy
 from snugfit.watch.sampler import Sampler
 
 _SIGKILL = 9

@@ -7,8 +7,8 @@ from threading import Event, Thread
 
 from snugfit.records.run import GpuUse
 from snugfit.watch import climb, use
-from snugfit.watch.card_reader import CardReader
-from snugfit.watch.job import Job
+from snugfit.watch.job.launch import Job
+from snugfit.watch.machine.card_reader import CardReader
 from snugfit.watch.sampler import Sampler
 
 _CPU_SHARE = 0.004  # Samples grow further apart rather than cost more than this.

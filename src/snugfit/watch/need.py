@@ -7,8 +7,8 @@ from snugfit.records.errors import SnugfitError
 from snugfit.records.machine import CardReading, Gpus
 from snugfit.records.run import format_duration
 from snugfit.records.sizes import format_size as size
-from snugfit.watch import no_gpu
-from snugfit.watch.holders import occupancy
+from snugfit.watch.machine import no_gpu
+from snugfit.watch.machine.holders import occupancy
 
 _POLL_SECONDS = 2.0
 

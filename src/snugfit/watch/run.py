@@ -7,10 +7,10 @@ from dataclasses import replace
 from snugfit.records.machine import Gpus
 from snugfit.records.run import GpuUse, Run, Verdict
 from snugfit.watch import use
-from snugfit.watch.card_reader import CardReader
 from snugfit.watch.death import Ending, explain_death
-from snugfit.watch.holders import is_occupied, occupancy
-from snugfit.watch.job import Job, find_program, inherited_environment
+from snugfit.watch.job.launch import Job, find_program, inherited_environment
+from snugfit.watch.machine.card_reader import CardReader
+from snugfit.watch.machine.holders import is_occupied, occupancy
 from snugfit.watch.monitor import Monitor
 from snugfit.watch.need import find_card
 from snugfit.watch.sampler import Sampler

@@ -5,11 +5,11 @@ from typing import Any
 
 from snugfit.records.machine import Gpus, Ram
 from snugfit.records.run import Sample
-from snugfit.watch import holders
 from snugfit.watch.history import History
-from snugfit.watch.holders import Claim
-from snugfit.watch.limits import Limits
-from snugfit.watch.tree import Activity, Tree
+from snugfit.watch.job.tree import Activity, Tree
+from snugfit.watch.machine import holders
+from snugfit.watch.machine.holders import Claim
+from snugfit.watch.machine.limits import Limits
 
 _SUSPENDED_SECONDS = 60  # So long a gap is Ctrl-Z or a sleeping laptop, not a job that waits.
 

@@ -11,9 +11,9 @@ from snugfit.records.machine import Gpus
 from snugfit.records.run import GpuUse, Sample, Verdict, format_duration
 from snugfit.records.sizes import MIB
 from snugfit.records.sizes import format_size as size
-from snugfit.watch import no_gpu
 from snugfit.watch.history import merge
-from snugfit.watch.holders import Claim
+from snugfit.watch.machine import no_gpu
+from snugfit.watch.machine.holders import Claim
 
 BUSY_PERCENT = 60
 START_UP_SECONDS = 120  # For so long, a quiet card proves nothing.

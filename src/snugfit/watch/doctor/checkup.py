@@ -14,11 +14,12 @@ import psutil
 from snugfit.records.machine import CardReading, Check, Checkup, Gpus, Ram, Status
 from snugfit.records.sizes import GIB
 from snugfit.records.sizes import format_size as size
-from snugfit.watch import frameworks, limits, no_gpu
-from snugfit.watch.card_reader import CardReader
-from snugfit.watch.frameworks import TITLES, Probed
-from snugfit.watch.holders import is_occupied, occupancy
-from snugfit.watch.variables import check_variables
+from snugfit.watch.doctor import frameworks
+from snugfit.watch.doctor.frameworks import TITLES, Probed
+from snugfit.watch.doctor.variables import check_variables
+from snugfit.watch.machine import limits, no_gpu
+from snugfit.watch.machine.card_reader import CardReader
+from snugfit.watch.machine.holders import is_occupied, occupancy
 
 _INSTRUCTION_SETS = ("sse4_2", "avx", "avx2", "fma", "avx512f", "amx_tile", "asimd", "sve")
 

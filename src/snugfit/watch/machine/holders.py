@@ -11,7 +11,7 @@ import psutil
 from snugfit.records.machine import CardProcess, CardReading
 from snugfit.records.sizes import GIB, MIB
 from snugfit.records.sizes import format_size as size
-from snugfit.watch import limits
+from snugfit.watch.machine import limits
 
 _HOST_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel, as PROC_PID_INIT_INO.
 _CUDA_FILES = ("/dev/nvidiactl", "/dev/dxg")  # CUDA keeps one open: on Linux, or in WSL2.

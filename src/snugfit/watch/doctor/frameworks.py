@@ -22,7 +22,8 @@ from snugfit.records.incident import Incident, Sign
 from snugfit.records.machine import CardReading, Check, Framework, Gpus, Status
 from snugfit.records.run import format_duration
 from snugfit.records.sizes import MIB
-from snugfit.watch import no_gpu, probe
+from snugfit.watch.doctor import probe
+from snugfit.watch.machine import no_gpu
 
 TITLES = {"tensorflow": "TensorFlow", "pytorch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 # A probe must say all that it knows, and take no memory from a job that is on the card.

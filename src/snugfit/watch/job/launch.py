@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from snugfit.records.errors import SnugfitError
-from snugfit.watch.relay import STDERR, STDOUT, Relay, open_relays
-from snugfit.watch.signals import Forwarder
-from snugfit.watch.transcript import Transcript
-from snugfit.watch.tree import Tree
+from snugfit.watch.job.relay import STDERR, STDOUT, Relay, open_relays
+from snugfit.watch.job.signals import Forwarder
+from snugfit.watch.job.transcript import Transcript
+from snugfit.watch.job.tree import Tree
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # What outlives the command gets this long to end by itself, and then after SIGTERM.

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from snugfit.devices.nvml import read_gpus
 from snugfit.records.machine import Driver, Gpus
-from snugfit.watch.signals import FORWARDED
+from snugfit.watch.job.signals import FORWARDED
 
 _FIRST_SECONDS = 30.0  # A driver that is not kept loaded takes seconds a card to start.
 _LATER_SECONDS = 5.0

@@ -1,0 +1,1 @@
+"""`snugfit doctor`: the checks, and the probes of each framework."""
