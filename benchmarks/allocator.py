@@ -52,6 +52,31 @@ def python_calls():
     print(f"From Python, allocate plus free: {pair:.0f} ns, or {pair / call:.1f} empty calls")
 
 
+def python_functions():
+    def seconds(action):
+        return min(timeit.repeat(action, timer=time.process_time, number=1, repeat=3))
+
+    def figures(count, path):
+        trace = workloads.churn(1, count)
+        snugfit.write_trace(trace, path)
+        pool = snugfit.Pool(count * 256)
+        for _ in range(count):
+            pool.allocate(256)
+        return {
+            "read_trace": seconds(lambda: snugfit.read_trace(path)),
+            "replay": seconds(lambda: snugfit.replay(trace, "80GiB")),
+            "as PyTorch": seconds(lambda: snugfit.replay(trace, "80GiB", allocator="pytorch")),
+            "summary": seconds(lambda: snugfit.replay(trace, "80GiB").summary),
+            "dump": seconds(pool.dump),
+        }
+
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (10**5, 10**6):
+            taken = figures(count, Path(folder, "trace"))
+            cells = ", ".join(f"{name} {each:.3f}" for name, each in taken.items())
+            print(f"{count:,} events or chunks, in CPU seconds: {cells}", flush=True)
+
+
 def main(paths):
     paths = paths or sorted(Path(__file__).parent.glob("traces/*.trace.xz"))
     made = {
@@ -70,6 +95,7 @@ def main(paths):
         compare(peer, name, trace)
     print(f"Recorded traces, geometric mean: {statistics.geometric_mean(recorded):.1f}x")
     python_calls()
+    python_functions()
 
 
 if __name__ == "__main__":

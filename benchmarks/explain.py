@@ -16,6 +16,10 @@ SNUGFIT = Path(sys.executable).with_name("snugfit")
 STEP_LINES = {
     "plain": "2026-03-01 10:00:00 INFO epoch 3 step {0} loss 0.{0} lr 0.001 memory: 5120\n",
     "Keras's bars": "\x1b[1m{0}/99999\x1b[0m ━━━━━━━━━━━━━━━━━━━━ 9s 21ms/step - loss: 0.{0}\n",
+    "a warning every 50 steps": "step {0} loss 0.{0} lr 0.001\n"
+    * 50
+    + "W bfc_allocator.cc:296] Allocator (GPU_0_bfc) ran out of memory trying to allocate {0}MiB "
+    "with freed_by_count=0. The caller indicates that this is not a failure\n",
 }
 
 
@@ -35,7 +39,7 @@ def measure(*command, runs=5):
 
 
 def long_log(path, line, size):
-    block = "".join(line.format(step) for step in range(20_000)).encode()
+    block = "".join(line.format(step) for step in range(1_500_000 // len(line))).encode()
     with path.open("wb") as file:
         file.writelines([block] * (size // len(block)))
         file.write(EXAMPLE.read_bytes())
