@@ -177,10 +177,10 @@ class Chooser:
         if isinstance(traced.stage, CompiledStep):
             traced.stage.let_go()
         call = Calling(Call(self.verb, None, steps.batch_size(self._specs)), (traced.stage,))
-        return Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough)
+        return Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough, traced.unseen)
 
     def _size(self, capture: Capture, hole: int | None = None) -> Sizing:
         holds = self._holds
         stages: list[Stage] = [*(room.planned(holds, hole) if hole else holds), capture.calling]
         target = replace(self.target, in_one_piece=True)
-        return Sizing.of(stages, target, capture.framework, doubt=capture.error / 2)
+        return capture.size(stages, target)

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from snugfit.plan import native_writers
+from snugfit.plan import loops, native_writers
 from snugfit.plan.guard import Guard
 from snugfit.plan.launch import ANSWER, REQUEST
 from snugfit.plan.script import is_own, is_users, run_script, when_imported
@@ -33,6 +33,7 @@ class Child:
     def run(self) -> NoReturn:
         self.session.guard.install()
         native_writers.cover(self.session.guard)
+        loops.install()
         when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
         when_imported("torch", lambda: self._hook("torch_ops", "torch", "2.13"))
         when_imported("tensorflow", self._pretend_gpu)

@@ -5,18 +5,24 @@ variable that is updated while something reads it is copied first.
 """
 
 import heapq
+import operator
 import random
+import sys
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
+from snugfit.plan.edge_order import Edge, places
 from snugfit.plan.ledger import Ledger, Tensor
 from snugfit.records.heap import Kind
 
 NO_BLOCK = -1
-_EDGES_KEPT_IN_ORDER = 8
+SOURCE = -1  # The node that leads to all those with no inputs.
+BARRIER = sys.maxsize  # The node of an operation that only gathers others, and takes no turn.
+_REPEATS = 2  # A later step meets the holes and the moved variables of the first.
 
 
 class Output(NamedTuple):
@@ -32,7 +38,7 @@ class Operation:
     outputs: list[Output] = field(default_factory=list)
     scratch: tuple[Tensor, ...] = ()
     fed_by: int = 0  # How many of `after` give it inputs. They come first.
-    rank: int = 0  # Those made ready together are taken in this order.
+    node: int = 0  # Its place in the graph.
     is_cheap: bool = False  # Run at once by the thread that made it ready.
     work: int = 0
     reads: Hashable = None  # The variable that its output is.
@@ -45,12 +51,21 @@ class Dataflow:
     operations: list[Operation]
     value_count: int
     given: dict[int, Tensor]  # Values that the caller holds throughout: the batch, and constants.
-    repeats: int = 2  # A later step meets the holes and the moved variables of the first.
+    edges: dict[int, list[Edge]]  # From each node.
     in_order_of_readiness: bool = False  # As on a GPU, where no launch is worth another thread.
+    _played: dict[Hashable, Ledger] = field(default_factory=dict, init=False)
 
     def play(self, ledger: Ledger) -> None:
-        for repeat in range(self.repeats):
-            _Run(self, ledger, repeat).finish()
+        """Each order is worked out once, on a ledger of its own, and then copied."""
+        ledger.depends_on_order = True
+        ledger.has_loops |= self.operations[-1].node == BARRIER
+        variables = tuple(key for key in ledger.held if key in self._variables)
+        if (ledger.threads, variables) not in self._played:
+            own = self._played[ledger.threads, variables] = Ledger(ledger.threads)
+            own.held = {key: own.allocate(ledger.tensors[ledger.held[key]]) for key in variables}
+            _Run(self, own).finish()
+        for _ in range(_REPEATS):
+            ledger.continue_with(self._played[ledger.threads, variables])
 
     def with_plain_updates(self) -> "Dataflow":
         """The same step under SGD, which scales each gradient in place and needs nothing else."""
@@ -70,6 +85,10 @@ class Dataflow:
         return replace(self, operations=list(map(plain, self.operations)))
 
     @cached_property
+    def _variables(self) -> set[Hashable]:
+        return {key for one in self.operations for key in (one.reads, one.updates, one.assigns)}
+
+    @cached_property
     def uses(self) -> list[int]:
         uses = [0] * self.value_count
         for operation in self.operations:
@@ -77,38 +96,49 @@ class Dataflow:
                 uses[value] += 1
         return uses
 
-    @cached_property
-    def in_rank_order(self) -> list[int]:
-        return sorted(range(len(self.operations)), key=lambda number: self.operations[number].rank)
+    def followers(self, seed: int) -> list[list[int]]:
+        """Of each operation, then SOURCE: those that take its outputs, then those that wait."""
+        found = list(starmap(operator.add, self._followers))
+        orders = {node: places(edges, seed) for node, edges in self.edges.items()}
+        for number, node in enumerate([*self.nodes, SOURCE]):
+            if order := orders.get(node):
+                found[number] = [
+                    follower
+                    for group in self._followers[number]
+                    for follower in sorted(group, key=lambda n: order.get(self.nodes[n], BARRIER))
+                ]
+        return found
 
     @cached_property
-    def followers(self) -> list[list[int]]:
-        """Those that take an operation's outputs, and then those that only wait for it."""
-        takers: list[list[int]] = [[] for _ in self.operations]
-        waiters: list[list[int]] = [[] for _ in self.operations]
-        for number in self.in_rank_order:
-            operation = self.operations[number]
-            for place, earlier in enumerate(operation.after):
-                (takers if place < operation.fed_by else waiters)[earlier].append(number)
-        return [first + then for first, then in zip(takers, waiters, strict=True)]
+    def nodes(self) -> list[int]:
+        return [operation.node for operation in self.operations]
+
+    @cached_property
+    def _followers(self) -> list[tuple[list[int], list[int]]]:
+        found: list[tuple[list[int], list[int]]] = [
+            ([], []) for _ in range(len(self.operations) + 1)
+        ]
+        for number, operation in sorted(enumerate(self.operations), key=lambda pair: pair[1].node):
+            for place, earlier in enumerate(operation.after or [SOURCE]):
+                found[earlier][place >= operation.fed_by].append(number)
+        return found
 
 
 class _Run:
-    def __init__(self, flow: Dataflow, ledger: Ledger, repeat: int) -> None:
+    def __init__(self, flow: Dataflow, ledger: Ledger) -> None:
         self.flow, self.ledger = flow, ledger
+        self.followers = flow.followers(ledger.threads.seed)
         self.block_of = [NO_BLOCK] * flow.value_count
         self.references = dict.fromkeys(ledger.held.values(), 1)
-        self.waiting = [len(operation.after) for operation in flow.operations]
-        self.random = random.Random(ledger.threads.seed * 100 + repeat)
+        self.waiting = [len(operation.after) or 1 for operation in flow.operations]
+        self.random = random.Random(ledger.threads.seed)
         workers = 1 if flow.in_order_of_readiness else ledger.threads.workers
         self.inline: list[deque[int]] = [deque() for _ in range(workers)]
         self.queued: list[deque[int]] = [deque() for _ in range(workers)]
 
     def finish(self) -> None:
         given = [self._bind(value, self._new(t), extra=1) for value, t in self.flow.given.items()]
-        self._make_ready(
-            self._as_stored([n for n in self.flow.in_rank_order if not self.waiting[n]]), 0
-        )
+        self._release(SOURCE, 0)
         if len(self.inline) == 1:
             while (number := self._next(0)) is not None:
                 self._end(number, self._begin(number), 0)
@@ -148,49 +178,48 @@ class _Run:
         if operation.updates in held and self.references[old := held[operation.updates]] > 1:
             self._give(operation.updates, self._new(self.ledger.tensors[old]))
         if operation.assigns in held and (block := self.block_of[operation.inputs[-1]]) >= 0:
-            self._give(operation.assigns, block)
+            is_anothers = block in held.values()
+            self._give(
+                operation.assigns, self._new(self.ledger.tensors[block]) if is_anothers else block
+            )
         temporary = []
         for value, tensor, reuses in operation.outputs:
             block = self._reusable(reuses) if tensor else self.block_of[reuses[0]]
             if tensor and block < 0:
                 block = self._new(tensor)
-            temporary.append(self._bind(value, block, extra=1))
+            if block >= 0:
+                temporary.append(self._bind(value, block, extra=1))
         for tensor in operation.scratch:
             self.references[block := self._new(tensor)] = 1
             temporary.append(block)
         return temporary
 
     def _end(self, number: int, temporary: list[int], worker: int) -> None:
-        operations = self.flow.operations
         for block in reversed(temporary):
             self._drop(block)
-        for value in operations[number].inputs:
-            self._drop(self.block_of[value])
-        ready = []
-        for follower in self._as_stored(self.flow.followers[number]):
-            self.waiting[follower] -= 1
-            if not self.waiting[follower]:
-                ready.append(follower)
-        if ready:
-            self._make_ready(ready, worker)
+        for value in self.flow.operations[number].inputs:
+            if (block := self.block_of[value]) >= 0:
+                self._drop(block)
+        self._release(number, worker)
 
-    def _as_stored(self, followers: list[int]) -> list[int]:
-        """Past a few, a node's edges are in a hash set, whose order differs between processes."""
-        if len(followers) <= _EDGES_KEPT_IN_ORDER:
-            return followers
-        operations = self.flow.operations
-        salt = operations[followers[0]].rank, self.ledger.threads.seed
-        return sorted(followers, key=lambda number: hash((operations[number].rank, *salt)) % 8191)
-
-    def _make_ready(self, numbers: list[int], worker: int) -> None:
-        inline = self.inline[worker]
-        costly: list[int] = []
-        for number in numbers:
-            is_cheap = self.flow.in_order_of_readiness or self.flow.operations[number].is_cheap
-            (inline if is_cheap else costly).append(number)
-        if costly and not inline:
-            inline.append(costly.pop())
-        self.queued[worker].extend(costly)
+    def _release(self, number: int, worker: int) -> None:
+        """The thread goes on with the cheap followers, or else with one costly one."""
+        operations, waiting, inline = self.flow.operations, self.waiting, self.inline[worker]
+        costly, followers = [], self.followers[number]
+        for follower in followers:
+            waiting[follower] -= 1
+            if waiting[follower]:
+                continue
+            if (operation := operations[follower]).node == BARRIER:
+                followers += self.followers[follower]
+            elif operation.is_cheap or self.flow.in_order_of_readiness:
+                inline.append(follower)
+            else:
+                costly.append(follower)
+        if costly:
+            if not inline:
+                inline.append(costly.pop())
+            self.queued[worker].extend(costly)
 
     def _reusable(self, values: tuple[int, ...]) -> int:
         for value in values:

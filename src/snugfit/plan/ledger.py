@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 from snugfit.records.heap import Owner
@@ -39,30 +39,53 @@ class Ledger:
     tensors: list[Tensor] = field(default_factory=list)  # By block.
     events: array = field(default_factory=lambda: array("q"))  # type: ignore[type-arg]
     held: dict[Hashable, int] = field(default_factory=dict)  # The block of each variable.
-    batch: int | None = None  # Of the call being played.
-    replicas: int = 1  # How many cards share that batch.
     spans: list[tuple[Call, int]] = field(default_factory=list)  # With the event that ends each.
-    # A block, with the batch and the replicas of its call.
-    _resizable: list[tuple[int, int, int]] = field(default_factory=list)
+    depends_on_order: bool = False
+    has_loops: bool = False
+    # The blocks of each call, with its batch and its replicas.
+    calls: list[tuple[range, int, int]] = field(default_factory=list)
 
     def allocate(self, tensor: Tensor) -> int:
-        block = len(self.tensors)
+        self.events.append(block := len(self.tensors))
         self.tensors.append(tensor)
-        self.events.append(block)
-        if tensor.resize and self.batch:
-            self._resizable.append((block, self.batch, self.replicas))
         return block
 
     def free(self, block: int) -> None:
         self.events.append(~block)
 
+    def continue_with(self, other: "Ledger") -> None:
+        """`other` starts by allocating its variables, which are ours already."""
+        count, first = len(other.held), len(self.tensors)
+        self.tensors += other.tensors[count:]
+        blocks = [*(self.held[key] for key in other.held), *range(first, len(self.tensors))]
+        renumbered = blocks + [~block for block in reversed(blocks)]
+        self.events.extend(map(renumbered.__getitem__, other.events[count:]))
+        self.held.update((key, blocks[block]) for key, block in other.held.items())
+
+    # What follows is for when all its stages have been played.
+
+    @cached_property
+    def peak(self) -> int:
+        return max(self._trace.levels(), default=0)
+
     def trace(self, rebatch: dict[int, int] | None = None) -> Trace:
         """`rebatch` maps a batch size that the script uses to the one to have instead."""
+        if not rebatch:
+            return self._trace
+        sizes = array("q", self._trace.sizes)
+        for blocks, batch, replicas in self.calls:
+            if batch in rebatch:
+                share = -(-rebatch[batch] // replicas)
+                resizers = [tensor.resize for tensor in self.tensors[blocks.start : blocks.stop]]
+                resized = {resize: resize(share) for resize in set(resizers) if resize}
+                for block, resize in zip(blocks, resizers, strict=True):
+                    if resize:
+                        sizes[block] = resized[resize]
+        return replace(self._trace, sizes=sizes)
+
+    @cached_property
+    def _trace(self) -> Trace:
         sizes = array("q", [tensor.size for tensor in self.tensors])
-        for block, batch, replicas in self._resizable:
-            resize = self.tensors[block].resize
-            share = -(-(rebatch or {}).get(batch, batch) // replicas)
-            sizes[block] = resize(share) if resize else 0
         return Trace(sizes, self.events, [tensor.owner for tensor in self.tensors])
 
 
@@ -122,10 +145,12 @@ class Calling:
     replicas: int = 1  # The stages are those of one.
 
     def play(self, ledger: Ledger) -> None:
-        ledger.batch, ledger.replicas = self.call.batch_size, self.replicas
+        first = len(ledger.tensors)
         for stage in self.stages:
             stage.play(ledger)
         ledger.spans.append((self.call, len(ledger.events)))
+        if batch := self.call.batch_size:
+            ledger.calls.append((range(first, len(ledger.tensors)), batch, self.replicas))
 
 
 def play(stages: Iterable[Stage], threads: Threads = Threads()) -> Ledger:  # noqa: B008

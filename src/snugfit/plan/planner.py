@@ -8,8 +8,8 @@ from snugfit.causes.diagnose import diagnose
 from snugfit.devices.cards import all_cards, rentable_cards
 from snugfit.devices.limits import pool_limit
 from snugfit.plan import breakdown, xla
-from snugfit.plan.ledger import Calling, Hold, Ledger, Stage
-from snugfit.plan.sizing import Sizing
+from snugfit.plan.ledger import Calling, Hold, Stage, play
+from snugfit.plan.sizing import STEADY, Doubt, Sizing, in_likely_orders
 from snugfit.plan.target import Target
 from snugfit.records.diagnosis import Cause, Diagnosis, Fix
 from snugfit.records.incident import Device
@@ -21,6 +21,7 @@ _ERROR_WHEN_ROUGH = 0.25
 _ERROR_PER_DOUBT = 0.05
 _MOST_DOUBTS = 4
 _LEAST_SAVING = 0.01
+_WIDE_SPREAD = 1.3
 
 
 class Alternative(NamedTuple):
@@ -40,6 +41,7 @@ class Capture:
     method: str
     doubts: list[str] = field(default_factory=list)
     is_rough: bool = False
+    unseen: float = 0.0  # What a library may take for itself, as a share of the temporaries.
     alternatives: Callable[[], Iterator[Alternative]] = lambda: iter(())
 
     @property
@@ -48,6 +50,14 @@ class Capture:
         return _ERROR_WHEN_ROUGH * self.is_rough + _ERROR_PER_DOUBT * min(
             len(self.doubts), _MOST_DOUBTS
         )
+
+    def size(
+        self, stages: Sequence[Stage], target: Target, growth: bool = False, is_steady: bool = False
+    ) -> Sizing:
+        """A job of which this is the most doubtful call."""
+        ledgers = in_likely_orders(stages, target, is_steady)
+        doubt = Doubt(self.error / 2, self.unseen)
+        return Sizing(ledgers, target, target.allocator(self.framework, growth), doubt)
 
 
 class _Saving(NamedTuple):
@@ -63,8 +73,6 @@ class Planner:
         self.growth = False  # Whether the script asked for a growing pool.
         self.stages: list[Stage] = []
         self.captures: list[Capture] = []
-        self._ledger = Ledger()
-        self._played = 0
         self._worst_rise = 0
         self._savings: list[_Saving] = []
 
@@ -120,7 +128,7 @@ class Planner:
             calls=tuple(calls),
             what_ifs=what_ifs,
             cards_that_fit=self._cards_that_fit(sizing, high, framework) if limit is None else (),
-            caveats=self._caveats(),
+            caveats=self._caveats(sizing),
             stopped=stopped,
             diagnosis=self._diagnose(sizing, limit, calls[0], most, what_ifs)
             if limit is not None and not fits
@@ -128,18 +136,16 @@ class Planner:
             timeline=breakdown.timeline(sizing, limit),
         )
 
-    def _size(self, stages: Sequence[Stage], capture: Capture) -> Sizing:
-        return Sizing.of(stages, self.target, capture.framework, self.growth, capture.error / 2)
+    def _size(self, stages: Sequence[Stage], capture: Capture, is_steady: bool = False) -> Sizing:
+        return capture.size(stages, self.target, self.growth, is_steady)
 
     def _rise(self, earlier: list[Stage], calling: Calling) -> int:
         """The call's peak, less what is left over from earlier models."""
-        ledger = self._ledger
-        for stage in earlier[self._played :]:
-            stage.play(ledger)
-        start, self._played = len(ledger.events), len(earlier) + 1
+        ledger = play(stage for stage in earlier if not isinstance(stage, Calling))
+        before = sum(ledger.tensors[block].size for block in ledger.held.values())
+        start = len(ledger.events)
         calling.play(ledger)
-        levels = ledger.trace().levels()
-        return max(levels[start:], default=0) - (levels[start - 1] if start else 0) + 1
+        return max(ledger.trace().levels()[start:], default=before) - before + 1
 
     def _calibrate(self, step: xla.CompiledStep, capture: Capture) -> None:
         """Compiles it at a second batch size, and then near the largest that fits."""
@@ -149,16 +155,18 @@ class Planner:
             step.learn(self._size(self.stages, capture).largest_batch(batch, limit))
 
     def _price(self, earlier: list[Stage], capture: Capture) -> Iterator[_Saving]:
-        baselines: dict[int, tuple[int, int]] = {}
+        baselines: dict[int, tuple[bool, int, int]] = {}
         for change, changes_results, calling, without, instead_of in capture.alternatives():
             original = instead_of or capture.calling
             prefix = [] if instead_of else [s for s in earlier if not isinstance(s, Calling)]
             if id(original) not in baselines:
                 before = self._size([*prefix, original], capture)
-                baselines[id(original)] = before.peak, before.required()
+                if is_steady := before.spread <= STEADY:  # So that like is compared with like.
+                    before = self._size([*prefix, original], capture, is_steady)
+                baselines[id(original)] = is_steady, before.peak, before.required()
+            is_steady, peak, required = baselines[id(original)]
             kept = [s for s in prefix if not (isinstance(s, Hold) and s.key in without)]
-            after = self._size([*kept, calling], capture)
-            peak, required = baselines[id(original)]
+            after = self._size([*kept, calling], capture, is_steady)
             saved, spared = peak - after.peak, required - after.required()
             if abs(saved) < _LEAST_SAVING * peak:
                 spared = saved  # Any more would be luck in where the holes fall.
@@ -207,10 +215,16 @@ class Planner:
         ]
         return tuple(map(str, [*fitting[0][:1], *fitting[1][:2]]))
 
-    def _caveats(self) -> tuple[str, ...]:
+    def _caveats(self, sizing: Sizing) -> tuple[str, ...]:
         doubts = list(dict.fromkeys(doubt for capture in self.captures for doubt in capture.doubts))
         more = f", and {len(doubts) - _MOST_DOUBTS} more" if len(doubts) > _MOST_DOUBTS else ""
+        least, most = sizing.peak_range
+        varies = (
+            "TensorFlow's order of operations differs between runs, and moves the peak from "
+            f"{format_size(least)} to {format_size(most)}. What is needed allows for the worst."
+        )
         caveats = [
+            varies if most > _WIDE_SPREAD * least else "",
             xla.ROUGH if any(capture.is_rough for capture in self.captures) else "",
             f"The range is wider for {'; '.join(doubts[:_MOST_DOUBTS])}{more}." if doubts else "",
         ]

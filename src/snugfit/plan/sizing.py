@@ -1,9 +1,12 @@
 """From a job's stages to the pool that it needs."""
 
 import os
+import statistics
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from snugfit.plan.ledger import Ledger, Stage, Threads, play
 from snugfit.plan.target import Target
@@ -11,11 +14,12 @@ from snugfit.pool.core import LARGEST_SIZE
 from snugfit.pool.replay import Allocator, Player, survives
 from snugfit.records.heap import Kind, Owner
 from snugfit.records.incident import Incident
-from snugfit.records.sizes import GIB, MIB
+from snugfit.records.sizes import GIB, MIB, round_up
 from snugfit.records.trace import Trace
 
 MOST_BATCH = 1 << 20
-_MOST_ORDERS = 7
+_MOST_ORDERS, _MOST_EVENTS_SAMPLED = 12, 250_000
+STEADY = 1.02  # The highest peak over the lowest.
 _STEP = 1.005
 # Real addresses, small tensors and thread timing differ from the replay's, so a pool counts as
 # enough only if slightly smaller ones are too.
@@ -24,33 +28,27 @@ _BLAS_WORKSPACE = 32 * MIB
 _LARGEST_CONVOLUTION_WORKSPACE = GIB
 
 
-class Sizing:
-    def __init__(
-        self,
-        ledgers: Sequence[Ledger],
-        target: Target,
-        allocator: Allocator,
-        doubt: float = 0.0,
-        rebatch: dict[int, int] | None = None,
-    ) -> None:
-        """`doubt` is a share of the peak to set aside for what could not be followed."""
-        self.ledgers, self.target, self.allocator, self.doubt = ledgers, target, allocator, doubt
-        self.traces = [ledger.trace(rebatch) for ledger in ledgers]
+class Doubt(NamedTuple):
+    """What to set aside for what could not be followed."""
 
-    @classmethod
-    def of(
-        cls,
-        stages: Sequence[Stage],
-        target: Target,
-        framework: str,
-        growth: bool = False,
-        doubt: float = 0.0,
-    ) -> "Sizing":
-        ledgers = _in_likely_orders(stages, target) if framework == "tensorflow" else [play(stages)]
-        return cls(ledgers, target, target.allocator(framework, growth), doubt)
+    of_peak: float = 0.0
+    of_temporaries: float = 0.0
+
+
+@dataclass
+class Sizing:
+    ledgers: Sequence[Ledger]  # The job in each order that was tried, a typical one first.
+    target: Target
+    allocator: Allocator
+    doubt: Doubt = Doubt()
+    rebatch: dict[int, int] | None = None
 
     def with_batch(self, before: int, after: int) -> "Sizing":
-        return Sizing(self.ledgers, self.target, self.allocator, self.doubt, {before: after})
+        return replace(self, rebatch={before: after})
+
+    @cached_property
+    def traces(self) -> list[Trace]:
+        return [ledger.trace(self.rebatch) for ledger in self.ledgers]
 
     @cached_property
     def levels(self) -> list[int]:
@@ -60,10 +58,27 @@ class Sizing:
     def peak(self) -> int:
         return max(self.levels, default=0)
 
+    @property
+    def peak_range(self) -> tuple[int, int]:
+        """Over the orders of operations that were tried."""
+        peaks = [ledger.peak for ledger in self.ledgers]
+        return min(peaks), max(peaks)
+
+    @property
+    def spread(self) -> float:
+        """The highest peak over the lowest, with one thread."""
+        peaks = [ledger.peak for ledger in self.ledgers if ledger.threads.workers == 1]
+        return max(peaks) / max(1, min(peaks))
+
     @cached_property
     def workspace(self) -> int:
         """What cuDNN and cuBLAS take from the pool, and the allowance for doubt."""
-        allowance = int(self.doubt * self.peak) if self.doubt else 0
+        allowance = 0
+        if any(self.doubt):
+            temporaries = self.peak - self.levels[-1]
+            allowance = int(
+                self.doubt.of_peak * self.peak + self.doubt.of_temporaries * temporaries
+            )
         if self.target.device == "cpu":
             return allowance
         return allowance + _BLAS_WORKSPACE + _convolution_workspace(self.traces[0])
@@ -85,7 +100,7 @@ class Sizing:
         is_enough = limit is not None and self.fits(limit)
         size = max(self.peak + self.workspace, 0 if is_enough or limit is None else limit + 1)
         step = _STEP if self.allocator.policy == "bfc" else _STEP**2
-        while not self.fits(size := -(-size // MIB) * MIB) and size < LARGEST_SIZE:
+        while not self.fits(size := round_up(size, MIB)) and size < LARGEST_SIZE:
             size = int(size * step) + 1
         return min(size, limit) if limit and is_enough else size
 
@@ -125,20 +140,29 @@ def _after_allowance(trace: Trace, size: int) -> Trace:
     return Trace(array("q", [size, *trace.sizes]), events, owners)
 
 
-def _in_likely_orders(stages: Sequence[Stage], target: Target) -> list[Ledger]:
-    """TensorFlow's order of operations varies. The first is a typical one with a single thread."""
-    peaks: list[tuple[int, Ledger]] = []
-    for seed in range(_MOST_ORDERS):
-        ledger = play(stages, Threads(1, seed))
-        peaks.append((max(ledger.trace().levels(), default=0), ledger))
-        peaks.sort(key=lambda pair: pair[0])
-        if seed >= 2 and peaks[-1][0] <= 1.02 * peaks[0][0]:
-            break
-    ledgers = [ledger for _, ledger in peaks]
-    ledgers.insert(0, ledgers.pop(len(ledgers) // 2))
+def in_likely_orders(
+    stages: Sequence[Stage], target: Target, is_steady: bool = False
+) -> list[Ledger]:
+    """TensorFlow's order of operations varies. The first is a typical one with a single thread.
+
+    `is_steady` says that the order made little difference to a job much like this one.
+    """
+    first = play(stages)
+    if not first.depends_on_order:
+        return [first]
+    ledgers, peaks = [first], [first.peak]
+    most = (
+        1 if is_steady else min(_MOST_ORDERS, 3 + _MOST_EVENTS_SAMPLED // (len(first.events) + 1))
+    )
+    # In a loop, gradients pile up in some orders and not in others, so a few may agree by luck.
+    least = most if first.has_loops else min(3, most)
+    while len(ledgers) < least or (len(ledgers) < most and max(peaks) > STEADY * min(peaks)):
+        ledgers.append(play(stages, Threads(1, len(ledgers))))
+        peaks.append(ledgers[-1].peak)
+    ledgers.sort(key=lambda ledger: abs(ledger.peak - statistics.mean(peaks)))
     if target.device == "cpu":
         workers = max(2, min(8, os.cpu_count() or 1))
-        ledgers += [play(stages, Threads(workers, seed)) for seed in range(2)]
+        ledgers += [play(stages, Threads(workers, seed)) for seed in range(min(3, most))]
     return ledgers
 
 

@@ -101,6 +101,7 @@ def capture(
         traced.method,
         traced.doubts,
         traced.is_rough,
+        traced.unseen,
         alternatives,
     )
 

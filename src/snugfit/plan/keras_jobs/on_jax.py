@@ -18,6 +18,7 @@ FRAMEWORK = "jax"
 COPIES_TO_INITIALIZE = 2  # Random bits, then the numbers.
 # The CPU's kernel library takes whole chains of layers, whose buffers XLA then does not count.
 _WITHOUT_CPU_LIBRARIES = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_CONVOLUTION_BUFFERS = 0.75  # Over eight models they added 8% to 73% to the temporaries.
 
 
 def wrap(array: Any) -> Any:
@@ -58,12 +59,20 @@ def never(tensors: Any) -> Any:
 def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -> Traced:
     for_gpu = target.device == "gpu" and xla.can_compile_for(target)
     measure = partial(_compile, model, verb, batch, target, for_gpu)
-    return Traced(
+    traced = Traced(
         xla.CompiledStep(measure, steps.batch_size(batch)),
         f"Keras on JAX, compiled by XLA for the {'GPU' if for_gpu else 'CPU'}",
         ["eager execution"] if model.run_eagerly or not model.jit_compile else [],
         is_rough=target.device == "gpu" and not for_gpu,
     )
+    if target.device == "cpu" and any(map(_convolves, steps.layers_of(model))):
+        traced.unseen = _CONVOLUTION_BUFFERS
+        traced.doubts.append("the buffers that XLA's CPU convolutions take for themselves")
+    return traced
+
+
+def _convolves(layer: Any) -> bool:
+    return hasattr(layer, "kernel_size")
 
 
 def _compile(

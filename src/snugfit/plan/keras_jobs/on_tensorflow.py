@@ -178,13 +178,14 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         batching,
         target.device == "gpu",
     )
-    Unroller(
-        tf_private.optimized_graph(function, _hollow(batch), _is_deep(model)), interpreter
-    ).run()
+    optimized = tf_private.optimized_graph(function, _hollow(batch), _is_deep(model))
+    unroller = Unroller(optimized, interpreter)
+    unroller.run()
     flow = Dataflow(
         interpreter.operations,
         interpreter.value_count,
         interpreter.given,
+        unroller.edges_as_made(),
         in_order_of_readiness=target.device == "gpu",
     )
     doubts = list(interpreter.doubts)

@@ -37,6 +37,7 @@ class Traced:
     method: str
     doubts: list[str] = field(default_factory=list)  # What could not be followed.
     is_rough: bool = False
+    unseen: float = 0.0  # As in a Capture.
 
 
 class Tracer(Protocol):

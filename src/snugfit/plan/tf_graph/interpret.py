@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from snugfit.plan.batch import Batching
-from snugfit.plan.dataflow import Operation, Output
+from snugfit.plan.dataflow import BARRIER, Operation, Output
 from snugfit.plan.ledger import Tensor
 from snugfit.plan.tf_graph import kernels, lists
 from snugfit.plan.tf_graph.values import Inference, Result, Shape, Value, is_knowable
@@ -56,7 +56,7 @@ class Interpreter:
             [v.number for v in inputs],
             after,
             fed_by=len(inputs),
-            rank=number,
+            node=number,
             is_cheap=op in kernels.CHEAP,
         )
         self.operations.append(operation)
@@ -89,7 +89,7 @@ class Interpreter:
         return len(self.operations) - 1, outputs
 
     def barrier(self, after: list[int]) -> int:
-        self.operations.append(Operation(after=after, is_cheap=True))
+        self.operations.append(Operation(after=after, node=BARRIER))
         return len(self.operations) - 1
 
     def keep(self, firing: int, values: list[Value]) -> None:

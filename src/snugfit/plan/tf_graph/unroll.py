@@ -2,8 +2,11 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+from snugfit.plan.dataflow import SOURCE
+from snugfit.plan.edge_order import Edge
 from snugfit.plan.tf_graph.interpret import Interpreter
 from snugfit.plan.tf_graph.values import Value
 from snugfit.records.errors import SnugfitError
@@ -13,7 +16,7 @@ MOST_OPERATIONS = 3_000_000
 _GUESSED_ITERATIONS = 4
 
 
-class _Edge(NamedTuple):
+class _Wire(NamedTuple):
     port: int
     node: int
     slot: int
@@ -36,7 +39,7 @@ class _Pass:
     arrived: dict[int, list[tuple[int, int, Value | None]]] = field(default_factory=dict)
     inner: dict[bytes, _Loop] = field(default_factory=dict)
     firings: list[int] = field(default_factory=list)
-    handovers: list[int] = field(default_factory=list)  # The firings that start the next pass.
+    starts: list[int] = field(default_factory=list)  # Firings that take the last pass's results.
 
 
 class Unroller:
@@ -46,17 +49,28 @@ class Unroller:
         self.nodes = list(graph.node)
         self.interpreter = interpreter
         self.kinds = [node.op for node in self.nodes]
+        self.handovers = {n for n, kind in enumerate(self.kinds) if kind == "NextIteration"}
         self.needs = [1 if node.op == "Merge" else len(node.input) for node in self.nodes]
-        self.edges: defaultdict[int, list[_Edge]] = defaultdict(list)
+        self.edges: defaultdict[int, list[_Wire]] = defaultdict(list)
         self.ready: deque[tuple[int, _Pass, list[tuple[int, int, Value | None]]]] = deque()
         numbers = {node.name: number for number, node in enumerate(self.nodes)}
         for number, node in enumerate(self.nodes):
             for slot, source in enumerate(node.input):
                 name, _, port = source.partition(":")
                 if not name.startswith("^"):
-                    self.edges[numbers[name]].append(_Edge(int(port or 0), number, slot))
+                    self.edges[numbers[name]].append(_Wire(int(port or 0), number, slot))
                 elif node.op != "Merge":
-                    self.edges[numbers[name[1:]]].append(_Edge(CONTROL, number, slot))
+                    self.edges[numbers[name[1:]]].append(_Wire(CONTROL, number, slot))
+
+    def edges_as_made(self) -> dict[int, list[Edge]]:
+        """Node by node for their inputs, and last from the source."""
+        first = [0, *accumulate(len(node.input) for node in self.nodes)]
+        made = {
+            source: [Edge(first[edge.node] + edge.slot, edge.node) for edge in edges]
+            for source, edges in self.edges.items()
+        }
+        roots = [number for number, need in enumerate(self.needs) if not need]
+        return made | {SOURCE: [Edge(*pair) for pair in enumerate(roots, first[-1])]}
 
     def run(self) -> None:
         root = _Pass()
@@ -76,14 +90,9 @@ class Unroller:
             ended: list[int] = []
             for number, one in enumerate(loop.passes):
                 self._limit_overlap(one)
-                # With no overlap at all, a pass can't wait for its own handovers.
-                own = set(one.handovers) if loop.width == 1 else ()
-                firings = [firing for firing in one.firings if firing not in own]
-                ended.append(self.interpreter.barrier([*firings, *ended[-1:]]))
-                for handover in one.handovers if number + 1 >= loop.width else ():
-                    self.interpreter.operations[handover].after.append(
-                        ended[number + 1 - loop.width]
-                    )
+                for start in one.starts if number >= loop.width else ():
+                    self.interpreter.operations[start].after.append(ended[number - loop.width])
+                ended.append(self.interpreter.barrier([*one.firings, *ended[-1:]]))
 
     def _fire(self, number: int, at: _Pass, arrived: list[tuple[int, int, Value | None]]) -> None:
         node, kind = self.nodes[number], self.kinds[number]
@@ -91,15 +100,15 @@ class Unroller:
         inputs = [value for _, _, value in arrived if value is not None]
         firing, outputs = self.interpreter.fire(number, node, inputs, [a[1] for a in arrived])
         at.firings.append(firing)
+        if kind == "Merge" and self.interpreter.operations[arrived[0][1]].node in self.handovers:
+            at.starts.append(firing)
         if kind == "Switch":
             taken = self._decide(node, inputs[1], at)
             self._send(number, firing, {int(taken): outputs[0]}, at)
         elif kind == "Enter":
             self._enter(number, firing, outputs[0], at)
         elif kind == "NextIteration" and at.loop:
-            following = self._pass(at.loop, at.number + 1)
-            at.handovers.append(firing)
-            self._send(number, firing, {0: outputs[0]}, following)
+            self._send(number, firing, {0: outputs[0]}, self._pass(at.loop, at.number + 1))
         elif kind == "Exit" and at.loop:
             self.interpreter.keep(firing, [inputs[0], *(kept[2] for kept in at.loop.invariants)])
             self._send(number, firing, {0: outputs[0]}, at.loop.outside)

@@ -1,8 +1,7 @@
 """Follows a plain PyTorch script through the first steps of each of its loops."""
 
-import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,20 +11,18 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from snugfit.plan import loops
 from snugfit.plan.batch import Batching
 from snugfit.plan.ledger import Calling
 from snugfit.plan.planner import Alternative, Capture
-from snugfit.plan.session import MOST_SECONDS, OWN_LOOP, Session
+from snugfit.plan.session import OWN_LOOP, Session
 from snugfit.plan.torch_ops import kernels, private, what_ifs
 from snugfit.plan.torch_ops.loaders import Loaders
 from snugfit.plan.torch_ops.pretend_gpu import PretendGpu, answer_for_cuda
+from snugfit.plan.torch_ops.progress import Progress
 from snugfit.plan.torch_ops.recorder import Block, Recorder
 from snugfit.records.heap import Kind
 from snugfit.records.plan import Call
-
-_QUIET_STEPS = 12  # With no new optimizer, and no weights unfrozen.
-_QUIET_CALLS = 200
-_MOST_STEPS = 100
 
 
 def install(session: Session) -> None:
@@ -54,10 +51,9 @@ class _Loop:
         self.alternatives: list[Alternative] = []
         self._names: dict[int, str] = {}
         self._weights: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._phases: set[Hashable] = set()
-        self._news = (0, 0)  # The steps and the calls that there had been at the last new phase.
-        self._deadline = float("inf")
+        self.progress = Progress(session, self.recorder)
         answer_for_cuda(self.gpu)
+        loops.route_through(self.progress.follow)
 
         self._hooks = hooks = ExitStack()
         hooks.callback(self.loaders.restore)
@@ -138,11 +134,9 @@ class _Loop:
             for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False))
         )
         recorder.module_calls += 1
-        self._deadline = min(self._deadline, time.monotonic() + MOST_SECONDS)
-        if recorder.module_calls - self._news[1] > _QUIET_CALLS:
-            self.session.stop(f"the model had run {recorder.module_calls - 1} times")
         learns = torch.is_grad_enabled() and module.training
         first = next(filter(kernels.is_tensor, private.tree_flatten((args, kwargs))[0]), None)
+        self.progress.note_call(0 if first is None else first.numel())
         if not recorder.backward_passes and (learns or self.call is None):
             rows = first.shape[0] if first is not None and first.ndim else None
             self.call = Call("", self.session.place(), self.loaders.batch_size or rows)
@@ -176,11 +170,4 @@ class _Loop:
             with recorder.paused(), private.without_modes():
                 self.alternatives = list(what_ifs.alternatives(self.step, self.session.target))
             self.step = None
-        if (phase := (id(optimizer), len(optimizer.state))) not in self._phases:
-            self._phases.add(phase)
-            self._news = recorder.steps, recorder.module_calls
-        is_quiet = recorder.steps - self._news[0] >= _QUIET_STEPS
-        if is_quiet or recorder.steps >= _MOST_STEPS or time.monotonic() > self._deadline:
-            self.session.stop(
-                f"it had taken {recorder.steps} steps, so what follows that loop is not counted"
-            )
+        self.progress.note_step(optimizer)
