@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugfit.plan.ledger import Ledger, Recorded, Tensor
 from snugfit.plan.target import Target
@@ -19,6 +21,7 @@ ROUGH = (
 )
 _DEFAULT_CAPABILITY = 8.0
 _OLDEST_CAPABILITY = 6.0
+_FLAGS = "--xla_gpu_autotune_level=0"
 
 
 class Footprint(NamedTuple):
@@ -80,16 +83,25 @@ def can_compile_for(target: Target) -> bool:
 
 
 def compile_stablehlo(module: str, target: Target, inputs: int) -> Footprint:
-    """In a process of its own, where JAX's settings are ours and not the script's."""
     capability = target.card.capability if target.card else _DEFAULT_CAPABILITY
-    settings = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    done = subprocess.run(
-        [sys.executable, "-m", "snugfit.plan.xla_gpu", str(capability)],
-        input=module,
-        capture_output=True,
+    compiler = _compiler(capability)
+    with suppress(BrokenPipeError):
+        print(json.dumps(module), file=compiler.stdin, flush=True)
+    answer = json.loads(compiler.stdout.readline() or '"its process ended"')
+    if isinstance(answer, str):
+        _compiler.cache_clear()
+        raise SnugfitError(f"XLA's GPU compiler failed on this step: {answer[-400:]}")
+    return Footprint(inputs, *answer)
+
+
+@cache
+def _compiler(capability: float) -> Any:
+    """A process of its own, where JAX's settings are ours. It ends when its input does."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "snugfit.plan.xla_gpu", str(capability)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
         text=True,
-        env=os.environ | settings,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": _FLAGS},
     )
-    if done.returncode:
-        raise SnugfitError(f"XLA's GPU compiler failed on this step: {done.stderr[-400:]}")
-    return Footprint(inputs, *json.loads(done.stdout))

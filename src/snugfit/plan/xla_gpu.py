@@ -1,5 +1,6 @@
-"""Compiles StableHLO for a card that is not there, and prints its temporary and output bytes.
+"""Compiles StableHLO for a card that is not there.
 
+Each line in is a module, and each line out its temporary and output bytes, or an error.
 All of this is JAX's private API. Tested with 0.10.
 """
 
@@ -34,13 +35,20 @@ runtime_version {{ major: 12 minor: 9 }}
 
 def main(capability: str) -> None:
     jax.devices()  # This loads the plugin.
+    card = _CARD.format(*capability.split("."))
+    for line in sys.stdin:
+        try:
+            answer: object = _measure(json.loads(line), card)
+        except Exception as error:
+            answer = str(error)
+        print(json.dumps(answer), flush=True)
+
+
+def _measure(text: str, card: str) -> tuple[int, int]:
     # TensorFlow leaves copies in a dialect that JAX can't parse.
     text = re.sub(
-        r"mhlo\.copy (%\S+) : (tensor<[^>]*>)",
-        r"stablehlo.reshape \1 : (\2) -> \2",
-        sys.stdin.read(),
+        r"mhlo\.copy (%\S+) : (tensor<[^>]*>)", r"stablehlo.reshape \1 : (\2) -> \2", text
     )
-    card = _CARD.format(*capability.split("."))
     [device] = topologies.get_topology_desc(
         platform="cuda", target_config=card, topology="1x1x1"
     ).devices
@@ -49,8 +57,7 @@ def main(capability: str) -> None:
     options = compiler.get_compile_options(1, 1, device_assignment=np.array([[device]]))
     executable = device.client.compile(module, xla_client.DeviceList((device,)), options)
     stats = executable.get_compiled_memory_stats()
-    outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
-    print(json.dumps([stats.temp_size_in_bytes, outputs]))
+    return stats.temp_size_in_bytes, stats.output_size_in_bytes - stats.alias_size_in_bytes
 
 
 if __name__ == "__main__":
