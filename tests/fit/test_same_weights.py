@@ -18,7 +18,8 @@ RUNS = {
     | dict.fromkeys(["kernel_adam:100", "kernel_nadam:100", "kernel_rmsprop:100"], BLOCKS),
     ("tensorflow", "compiled"): {"masked:8": SPLIT, "normalised:14": RECOMPUTED}
     | {"kernel_adam:100": BLOCKS},
-    ("tensorflow", "mirrored"): {"weighted:9": SPLIT, "normalised:15": RECOMPUTED},
+    ("tensorflow", "mirrored"): {"weighted:9": SPLIT, "normalised:15": RECOMPUTED}
+    | {"kernel_nadam:110": BLOCKS},
     ("jax", "compiled"): {"masked:8": SPLIT, "coupled_loss:6": TWICE, "dropout:24": RECOMPUTED}
     | {"kernel_adam:105": BLOCKS},
     ("torch", "plain"): COMMON | {"masked:8": SPLIT, "kernel_adam:100": BLOCKS},

@@ -50,7 +50,7 @@ hidden = [layers.Dense(512, "tanh") for _ in range(10)]
 model = keras.Sequential([keras.Input((30, 8)), Greedy(), *hidden, layers.Dense(1)])
 model.compile(keras.optimizers.SGD(0.01), "mse")
 model.fit(rng.random((1024, 30, 8)), rng.random((1024, 30, 1)), batch_size=512, verbose=0)
-print(int(model.optimizer.iterations))
+print(model.optimizer.iterations.numpy())
 """
 HALF_DONE = """
 import tensorflow as tf
@@ -91,6 +91,23 @@ hidden = [one for _ in range(4) for one in (layers.Dense(256), layers.BatchNorma
 model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
 model.compile("adam", "mse")
 model.fit(rng.random((8000, 8)), rng.random(8000), batch_size=8000, verbose=0)
+"""
+MIRRORED = """
+import tensorflow as tf
+[cpu] = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+scope.__enter__()
+"""
+GROWING = """
+def normalised(units):
+    return layers.Dense(units, "tanh"), layers.BatchNormalization()
+
+hidden = [layer for units in [512] * 6 + [8] * 2 for layer in normalised(units)]
+model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
+model.compile("sgd", "mse")
+for rows in (1400, 1900):
+    model.train_on_batch(rng.random((rows, 8)), rng.random(rows))
 """
 
 
@@ -192,6 +209,32 @@ def test_a_refusal_names_a_budget_that_works_and_what_could_be_allowed(job):
     assert re.search("--allow batch-statistics .* and fits", refused.stderr)
     assert job.fitted(re.search(r"\((\d+)MiB\)", refused.stderr)[1]).returncode == 0
     assert job.fitted(20, "--allow", "batch-statistics").returncode == 0
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_other_backends_are_fitted_by_the_command(job, backend, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    job = job(ACTIVATIONS)
+    done = job.fitted(8192, "--memory", "80MiB")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "samples at a time" in done.stderr
+    assert job.difference() < 1e-5
+
+
+def test_a_mirrored_step_that_runs_out_is_repeated(job):
+    job = job(MIRRORED + HIDDEN.replace("1 << 19", "1 << 20") + "scope.__exit__(None, None, None)")
+    done = job.fitted(500)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Tightening" in done.stderr
+    assert done.stdout.strip() == "2"
+    assert job.difference() < 1e-5
+
+
+def test_a_larger_batch_is_recomputed_in_other_pieces(job):
+    job = job(GROWING)
+    done = job.fitted(8192, "--memory", "60MiB")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stderr.count("activations are recomputed") == 2
 
 
 def test_a_plain_pytorch_script_gets_advice(cli, tmp_path):

@@ -2,7 +2,12 @@
 
 import socket
 import sqlite3
+import tempfile
+import threading
 from contextlib import closing
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -156,3 +161,30 @@ def test_stand_in_results_are_never_sent(plan, connects_early):
         else:
             with pytest.raises(BlockingIOError):
                 listener.accept()
+
+
+def test_data_in_shared_memory_is_the_users_too(run_plan):
+    with tempfile.NamedTemporaryFile("w+", dir="/dev/shm") as data:
+        print("real", file=data, flush=True)
+        done = run_plan(
+            f"import os\nopen({data.name!r}, 'w').write('new')\nos.remove({data.name!r})"
+        )
+        assert "ended without training" in done.stderr
+        assert Path(data.name).read_text() == "real\n"
+
+
+def test_a_known_library_may_still_download(plan, job):
+    (job.parent / "names.txt").write_text("cat")
+    serving = partial(SimpleHTTPRequestHandler, directory=job.parent)
+    with HTTPServer(("127.0.0.1", 0), serving) as server:
+        threading.Thread(target=server.serve_forever).start()
+        fetching = f"""\
+            torch.hub.download_url_to_file("http://127.0.0.1:{server.server_port}/names.txt", "n")
+            assert open("n").read() == "cat"
+        """
+        try:
+            answer = plan(TRAINED + dedent(fetching), "--memory", "1GiB", no_proxy="127.0.0.1")
+        finally:
+            server.shutdown()
+    assert answer["stopped"] is None
+    assert not (job / "n").exists()

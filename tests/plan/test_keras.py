@@ -237,6 +237,27 @@ def test_a_job_runs_in_the_pool_that_was_planned(plan):
     assert answer["required_bytes"] < 2 * int(peak)
 
 
+def test_loops_that_start_alike_keep_their_own_lists(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+
+        both_ways = keras.layers.Bidirectional(keras.layers.GRU(16))
+        model = keras.Sequential([keras.Input((40, 16)), both_ways, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(np.ones((2048, 40, 16), "float32"), np.ones(2048), 2048, verbose=0)
+        print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
+    """
+    settings = {"TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    peak = run_python(script, TF_CPU_ALLOCATOR_USE_BFC="true", **settings)
+    assert plan(script, "--device", "cpu")["peak_bytes"] == pytest.approx(int(peak), rel=0.15)
+
+
+def test_jax_on_the_cpu_sets_memory_aside_for_convolutions(plan):
+    answer = plan(FINE_TUNE, "--device", "cpu", KERAS_BACKEND="jax")
+    assert "convolutions take for themselves" in answer["caveats"][0]
+    assert answer["workspace_bytes"] > 2 * FEATURE_MAP  # As much as they were seen to take.
+
+
 def run_python(script, **variables):
     settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""} | variables
     done = subprocess.run(

@@ -119,3 +119,39 @@ def test_attention_on_a_card_never_forms_its_scores(plan):
         net(torch.ones(2, 4096, 64).cuda()).sum().backward()
     """
     assert plan(script, "--gpu", "T4")["peak_bytes"] < 2 * 8 * 4096**2 * 4 / 10
+
+
+def test_loops_are_cut_short_to_reach_the_validation_and_the_second_stage(plan, job):
+    (job / "stages.py").write_text(
+        "import torch\n"
+        "def train(net, optimizer, rows):\n"
+        "    for epoch in range(500):\n"
+        "        for start in range(0, 10**6, 8):\n"
+        "            net(torch.ones(8, 64).cuda()).sum().backward()\n"
+        "            optimizer.step()\n"
+        "        if (epoch + 1) % 100 == 0:\n"
+        "            with torch.no_grad():\n"
+        "                net(torch.ones(rows, 64).cuda())\n"
+    )
+    script = """
+        import torch, stages
+
+        net = torch.nn.Linear(64, 1024).cuda()
+        for rows in (100, 2**16):
+            stages.train(net, torch.optim.SGD(net.parameters()), rows)
+    """
+    answer = plan(script, "--gpu", "T4")
+    assert answer["stopped"] is None
+    assert answer["peak_bytes"] == pytest.approx(2**16 * (1024 + 64) * 4, rel=0.01)
+
+
+def test_autocast_on_a_card_widens_a_softmax(plan):
+    script = """
+        import torch
+
+        net = torch.nn.Linear(16, 4096).cuda()
+        with torch.autocast("cuda"):
+            scores = net(torch.ones(4096, 16).cuda())
+            assert (scores.dtype, scores.softmax(1).dtype) == (torch.float16, torch.float32)
+    """
+    assert plan(script, "--gpu", "T4")["stopped"] is None

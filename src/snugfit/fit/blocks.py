@@ -7,6 +7,7 @@ the same configuration, built on a block-sized variable, is loaded with each blo
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +15,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from snugfit.fit import replicas
 from snugfit.fit.backends import backend
 from snugfit.plan.keras_jobs import private, steps
+from snugfit.plan.keras_jobs.calls import replicas_of
 from snugfit.records.sizes import MIB
 
 _SMALLEST_BLOCK = 2 * MIB
@@ -33,7 +36,15 @@ class CannotBlock(Exception):
 def blockable_layers(model: Any, smallest: int) -> list[Any]:
     """The plain Dense layers whose kernels have at least this many bytes, largest first."""
     optimizer, trained = private.updating_optimizer(model), set(map(id, model.trainable_weights))
-    if private.strategy_of(model) or optimizer.use_ema or optimizer.gradient_accumulation_steps:
+    if (
+        optimizer.use_ema
+        or optimizer.gradient_accumulation_steps
+        or not replicas.are_all_here(model)
+    ):
+        return []
+    # Keras clips each replica's gradient before it sums them, and skips a step for all at once.
+    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+    if private.strategy_of(model) and (clips or optimizer is not model.optimizer):
         return []
     layers = [
         layer
@@ -46,8 +57,9 @@ def blockable_layers(model: Any, smallest: int) -> list[Any]:
         and layer.kernel.constraint is None
         and type(layer.kernel.regularizer) in (type(None), *_SEPARABLE)
     ]
-    if len(layers) == len(trained) or (layers and not _is_elementwise(optimizer)):
-        return []
+    with replicas.alone(model, 0):
+        if len(layers) == len(trained) or (layers and not _is_elementwise(optimizer)):
+            return []
     return sorted(layers, key=lambda layer: -_bytes(layer.kernel))
 
 
@@ -76,26 +88,34 @@ def _twin(optimizer: Any, **changes: Any) -> Any:
     return type(optimizer).from_config(config)
 
 
+@dataclass(unsafe_hash=True)
 class BlockedKernel:
-    def __init__(self, layer: Any, optimizer: Any) -> None:
-        self.layer, self.weight = layer, layer.kernel
+    layer: Any
+    model: Any
+
+    def __post_init__(self) -> None:
+        self.weight = self.layer.kernel
         self.regularizer = self.weight.regularizer
-        total, width = self.weight.shape
+        total = self.weight.shape[0]
         block = max(_SMALLEST_BLOCK, _bytes(self.weight) // _MOST_BLOCKS)
         self.rows = max(1, min(total // 4, block * total // _bytes(self.weight)))
         even = total // self.rows * self.rows
-        self._spans = [range(0, even, self.rows), range(even, total, total - even or 1)]
-        self._spans = [span for span in self._spans if span]
-        self._twins = {}
-        for span in self._spans:
-            twin = _twin(
-                optimizer,
-                learning_rate=1.0,
-                **({} if private.decays(optimizer, self.weight) else {"weight_decay": 0.0}),
-            )
-            part = keras.Variable("zeros", (span.step, width), self.weight.dtype, name="block")
-            twin.build([part])
-            self._twins[span.step] = twin, part
+        spans = range(0, even, self.rows), range(even, total, total - even or 1)
+        self._spans = [span for span in spans if span]
+        self._twins = {
+            (replica, span.step): self._twin_for(replica, span.step)
+            for replica in range(replicas_of(self.model))
+            for span in self._spans
+        }
+
+    def _twin_for(self, replica: int, rows: int) -> tuple[Any, Any]:
+        optimizer = private.updating_optimizer(self.model)
+        decay = {} if private.decays(optimizer, self.weight) else {"weight_decay": 0.0}
+        with replicas.alone(self.model, replica):
+            twin = _twin(optimizer, learning_rate=1.0, **decay)
+            shape = rows, self.weight.shape[1]
+            twin.build([part := keras.Variable("zeros", shape, self.weight.dtype, name="block")])
+        return twin, part
 
     @contextmanager
     def set_aside(self, on_call: Callable[[Any, Any], Any]) -> Iterator[None]:
@@ -143,12 +163,14 @@ class BlockedKernel:
 
     def update(self, optimizer: Any, factors: Factors, scale: Any) -> None:
         variables = [self.weight, *private.slots_of(optimizer, self.weight)]
+        # Copies, since on TensorFlow a variable would otherwise be read later, and on any replica.
         counters = {
-            name: private.raw_value(v) for name, v in private.counters_of(optimizer).items()
+            name: ops.copy(private.raw_value(counter))
+            for name, counter in private.counters_of(optimizer).items()
         }
-        rate = ops.convert_to_tensor(optimizer.learning_rate)
+        rate, replica = ops.copy(optimizer.learning_rate), replicas.current(self.model)
         for span in self._spans:
-            twin, part = self._twins[span.step]
+            twin, part = self._twins[replica, span.step]
 
             def change(
                 start: Any, blocks: list[Any], twin: Any = twin, part: Any = part
@@ -164,7 +186,8 @@ class BlockedKernel:
                 )
                 return list(map(private.raw_value, stand_ins))
 
-            backend().update_rows(variables, span, span.step, change)
+            with replicas.alone(self.model, replica):
+                backend().update_rows(variables, replica, span, change)
 
     def _gradient(
         self, factors: Factors, start: Any, rows: int, block: Any, scale: Any = None
@@ -203,6 +226,11 @@ def updating_in_blocks(
     optimizer = getattr(outer, "inner_optimizer", outer)
     loss_scale = outer.scale_loss(ops.ones(()))
     factors = [(inputs, upstream / loss_scale) for inputs, upstream in factors]
+    if replicas_of(kernels[0].model) > 1:
+        for kernel, pair in zip(kernels, factors, strict=True):
+            kernel.update(optimizer, replicas.gather(pair), None)
+        yield
+        return
     if outer is not optimizer:  # An overflow in a kernel's gradient must skip the step too.
         first = next(place for place, gradient in enumerate(gradients) if gradient is not None)
         gradients[first] = private.dense(gradients[first]) + sum(

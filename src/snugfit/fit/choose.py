@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from snugfit.fit import room
@@ -45,46 +46,53 @@ class Chooser:
     may_leave_room: bool = False  # Only before the optimizer's slots are made.
     hindrances: list[str] = field(default_factory=list)  # Why a remedy could not be used.
     _captures: dict[Remedies, Capture | None] = field(default_factory=dict)
+    _safety: Safety = Safety(Splitting.UNSAFE)
 
     @cached_property
     def stock(self) -> Sizing:
-        # Pricing an option copies the chooser, and the copy shares these traces.
-        capture = self._captures.get(Remedies()) or self._capture(Remedies(), any_batch=True)
-        self._captures[Remedies()] = capture
-        return self._size(capture)
+        """In one order of operations, which is enough to steer the search."""
+        if Remedies() not in self._captures:
+            self._captures[Remedies()] = self._capture(Remedies(), any_batch=True)
+        return self._size(Remedies(), is_steady=True)
 
     def choose(self, budget: int) -> Choice:
-        """The first that fits. Where none does, the smallest."""
-        tried = [Choice(Remedies(), self.stock, self.stock.fits(budget))]
-        if tried[0].fits:
-            return tried[0]
-        for remedies in self._candidates(budget):
-            for choice in self._layouts(remedies, budget):
-                if choice.fits:
-                    return choice
-                tried.append(choice)
-        least = min(choice.sizing.peak for choice in tried)
-        close = [choice for choice in tried if choice.sizing.peak <= 1.02 * least]
-        return min(close, key=lambda choice: choice.sizing.required())
+        stock = Choice(Remedies(), self.stock, False)
+        return self.first_to_fit(chain([Remedies()], self._candidates(budget)), budget) or stock
 
-    def _layouts(self, remedies: Remedies, budget: int) -> Iterator[Choice]:
-        if not (capture := self._try(remedies)):
-            return
-        sizing = self._size(capture)
-        yield Choice(remedies, sizing, sizing.fits(budget))
-        if self.may_leave_room and sizing.allocator.policy == "bfc" and sizing.peak < budget:
+    def first_to_fit(self, candidates: Iterable[Remedies], budget: int) -> Choice | None:
+        """Where none does, the smallest."""
+        peaks = {}
+        for remedies in filter(self._try, candidates):
+            peaks[remedies] = self._peak(remedies)
+            if peaks[remedies] < budget:
+                for layout in self._layouts(remedies, peaks[remedies]):
+                    if (sizing := self._size(layout)).fits(budget):
+                        return Choice(layout, sizing, True)
+        close = [one for one, peak in peaks.items() if peak <= 1.02 * min(peaks.values())]
+        if not close:
+            return None
+        leanest = min(close, key=lambda one: self._size(one, is_steady=True).required())
+        return Choice(leanest, self._size(leanest), False)
+
+    def unsafe_splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
+        if self._safety.splitting is Splitting.UNSAFE and private.has_stock_step(self.model):
+            yield from self._splits(base, budget)
+
+    def _layouts(self, remedies: Remedies, peak: int) -> Iterator[Remedies]:
+        yield remedies
+        is_bfc = self.target.allocator(steps.tracer().FRAMEWORK).policy == "bfc"
+        if self.may_leave_room and is_bfc and remedies.describe():
             batch_bytes = sum(spec.size for spec in steps.specs(self._specs))
-            for hole in room.sizes_to_try(self._holds, sizing.peak, batch_bytes):
-                roomy = self._size(capture, hole)
-                yield Choice(replace(remedies, room=hole), roomy, roomy.fits(budget))
+            for hole in room.sizes_to_try(self._holds, peak, batch_bytes):
+                yield replace(remedies, room=hole)
 
     def _candidates(self, budget: int) -> Iterator[Remedies]:
         """Blocks cost no time, summed parts little, and a second forward pass about a third."""
-        safety, kernels = self._safety(budget), self._kernels(budget)
+        safety, kernels = self._examine(budget), self._kernels(budget)
         if kernels and self._try(Remedies(kernels=kernels)) is None:
             kernels = ()
         for is_mixed in (False, True) if "mixed-precision" in self.allowed else (False,):
-            base = Remedies(splitting=safety.splitting, kernels=kernels, is_mixed=is_mixed)
+            base = Remedies(kernels=kernels, is_mixed=is_mixed)
             yield from [base] if kernels or is_mixed else []
             is_summed = safety.splitting is Splitting.SUMMED
             smallest = None
@@ -95,15 +103,13 @@ class Chooser:
             if self.verb == "train" and safety.may_recompute:
                 yield from (replace(base, pieces=pieces) for pieces in self._pieces)
             if safety.splitting is Splitting.FORWARD:
-                yield from self._splits(replace(base, kernels=()), budget)
+                yield from self._splits(
+                    replace(base, splitting=Splitting.FORWARD, kernels=()), budget
+                )
             if smallest and safety.may_recompute and self.verb == "train":
                 yield replace(base, part_size=smallest, pieces=self._pieces[0])
-            if (
-                safety.splitting is Splitting.UNSAFE
-                and "batch-statistics" in self.allowed
-                and private.has_stock_step(self.model)
-            ):
-                yield from self._splits(replace(base, splitting=Splitting.SUMMED), budget)
+            if "batch-statistics" in self.allowed:
+                yield from self.unsafe_splits(base, budget)
 
     def _splits(self, base: Remedies, budget: int) -> Iterator[Remedies]:
         """From the size that the stock step's plan suggests, and smaller while that helps."""
@@ -116,10 +122,7 @@ class Chooser:
         while most * _MOST_PARTS >= rows:
             size = next((n for n in range(most, most * 2 // 3, -1) if rows % n == 0), most)
             yield (split := replace(base, part_size=size))
-            if not (capture := self._try(split)):
-                return
-            peak = max(play([*self._holds, capture.calling]).trace().levels())
-            if peak > _WORTHWHILE * before:
+            if not self._try(split) or (peak := self._peak(split)) > _WORTHWHILE * before:
                 return
             most, before = size // 2, peak
 
@@ -139,36 +142,31 @@ class Chooser:
     def _specs(self) -> Any:
         return steps.describe(self.batch)
 
-    def _safety(self, budget: int) -> Safety:
-        rows = steps.batch_size(self._specs)
-        if rows < 2:
-            return Safety(Splitting.UNSAFE)
-        most_rows = 2 * self.stock.largest_batch(rows, budget)
-        safety = examine(self.model, self.batch, self.verb == "train", most_rows or 4)
-        if safety.why_not:
-            self.hindrances.append(f"The batch can't be split: {safety.why_not}.")
-        return safety
+    def _examine(self, budget: int) -> Safety:
+        if (rows := steps.batch_size(self._specs)) > 1:
+            most_rows = 2 * self.stock.largest_batch(rows, budget) or 4
+            self._safety = examine(self.model, self.batch, self.verb == "train", most_rows)
+        if self._safety.why_not:
+            self.hindrances.append(f"The batch can't be split: {self._safety.why_not}.")
+        return self._safety
 
     def _kernels(self, budget: int) -> tuple[BlockedKernel, ...]:
         if self.verb != "train" or not private.has_stock_step(self.model):
             return ()
         layers = blockable_layers(self.model, int(_KERNEL_SHARE * min(budget, self.stock.peak)))
-        return tuple(
-            BlockedKernel(layer, private.updating_optimizer(self.model)) for layer in layers
-        )
+        return tuple(BlockedKernel(layer, self.model) for layer in layers)
 
     def _try(self, remedies: Remedies) -> Capture | None:
-        key = remedies if remedies.part_size else replace(remedies, splitting=Splitting.SUMMED)
-        if key not in self._captures:
+        if remedies not in self._captures:
             try:
-                self._captures[key] = self._capture(remedies, any_batch=False)
+                self._captures[remedies] = self._capture(remedies, any_batch=False)
             except Exception as error:  # Whatever the model does that this remedy can't follow.
                 if os.environ.get("SNUGFIT_DEBUG"):
                     raise
-                self._captures[key] = None
+                self._captures[remedies] = None
                 why = gist(error)
                 self.hindrances.append(f"Tried in vain: {'; '.join(remedies.describe())} ({why})")
-        return self._captures[key]
+        return self._captures[remedies]
 
     def _capture(self, remedies: Remedies, any_batch: bool) -> Capture:
         tracer = steps.tracer()
@@ -179,8 +177,17 @@ class Chooser:
         call = Calling(Call(self.verb, None, steps.batch_size(self._specs)), (traced.stage,))
         return Capture(call, tracer.FRAMEWORK, "", traced.doubts, traced.is_rough, traced.unseen)
 
-    def _size(self, capture: Capture, hole: int | None = None) -> Sizing:
-        holds = self._holds
-        stages: list[Stage] = [*(room.planned(holds, hole) if hole else holds), capture.calling]
-        target = replace(self.target, in_one_piece=True)
-        return capture.size(stages, target)
+    def _peak(self, remedies: Remedies) -> int:
+        return play(self._stages(remedies)).peak
+
+    def _size(self, remedies: Remedies, is_steady: bool = False) -> Sizing:
+        return self._traced(remedies).size(self._stages(remedies), self.target, is_steady=is_steady)
+
+    def _stages(self, remedies: Remedies) -> list[Stage]:
+        holds = room.planned(self._holds, remedies.room) if remedies.room else self._holds
+        return [*holds, self._traced(remedies).calling]
+
+    def _traced(self, remedies: Remedies) -> Capture:
+        capture = self._try(replace(remedies, room=None))
+        assert capture
+        return capture

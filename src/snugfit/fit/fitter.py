@@ -3,13 +3,15 @@
 import gc
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from snugfit.fit import lossy, room
 from snugfit.fit.backends import backend
 from snugfit.fit.choose import Choice, Chooser, gist
 from snugfit.fit.remedies import Remedies
+from snugfit.plan.garbage import collecting_later
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
 from snugfit.plan.target import Target
@@ -27,12 +29,21 @@ PART_APPLIED = (
 
 @dataclass
 class Settings:
-    target: Target
+    find_target: Callable[[], Target]
     say: Callable[[str], None]
     allowed: Collection[str] = ()
     before_remedies: Callable[[], None] = lambda: None
     has_hollow_weights: bool = False  # They did not fit, so only the plan is left to give.
     notes: list[tuple[int, str]] = field(default_factory=list)  # Bytes saved already, and how.
+
+    @cached_property
+    def target(self) -> Target:
+        """Found late, since a script may choose and cap its card after importing Keras."""
+        return self.find_target()
+
+    @property
+    def limit(self) -> int:
+        return self.target.memory or 0
 
 
 def attach(model: Any, settings: Settings) -> None:
@@ -113,10 +124,9 @@ class _Runner:
 
     def _choose(self, batch: Any, arguments: tuple[Any, ...]) -> None:
         model, settings, trains = self.model, self.settings, self.verb == "train"
-        with private.holding_state(model, self.verb, arguments[:-1]):
+        with private.holding_state(model, self.verb, arguments[:-1]), collecting_later():
             private.build_for(model, batch, "test" if trains else self.verb)
-            limit = settings.target.limit(steps.tracer().FRAMEWORK) or 0
-            others = self._held_by_others()
+            limit, others = settings.limit, self._held_by_others()
             budget = min(limit - others, self._ceiling or limit)
             is_first = trains and not model.optimizer.built
             with live.stand_in_optimizer(model) if trains else nullcontext():
@@ -126,12 +136,16 @@ class _Runner:
                 choice = chooser.choose(budget)
                 if (not choice.fits and not self._ceiling) or settings.has_hollow_weights:
                     raise DoesNotFit(lossy.refusal(chooser, choice, limit, others))
-            if not choice.fits and choice.remedies.describe() == self.remedies.describe():
+            if not choice.fits and self._is_in_use(choice):
                 raise DoesNotFit("Memory ran out, and there is no remedy left to try.")
             self._adopt(chooser, choice, budget, others)
             if choice.remedies.room:
                 self._fence = room.leave(choice.remedies.room)
             private.build_for(model, batch, self.verb)
+
+    def _is_in_use(self, choice: Choice) -> bool:
+        """A hole that was left stays, whatever is chosen later."""
+        return choice.remedies in (self.remedies, replace(self.remedies, room=None))
 
     def _held_by_others(self) -> int:
         """Other models, data and waiting batches."""
@@ -143,7 +157,7 @@ class _Runner:
         settings = self.settings
         self.needs = choice.sizing.required(budget)
         lines = choice.remedies.describe()
-        if lines != self.remedies.describe():
+        if not self._is_in_use(choice):
             self.remedies, self._functions = choice.remedies, {}
             settings.before_remedies()
         else:

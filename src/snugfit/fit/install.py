@@ -1,9 +1,9 @@
 """Puts the fitter on one model, or on every model that a script trains."""
 
-import functools
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 import keras
@@ -11,10 +11,10 @@ import psutil
 
 from snugfit.fit import lossy
 from snugfit.fit.fitter import Settings, attach
-from snugfit.plan.keras_jobs import private
+from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.target import Device, Target, choose_target
 from snugfit.records.errors import InputError
-from snugfit.records.sizes import MIB
+from snugfit.records.sizes import MIB, parse_size
 
 _CALLS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 
@@ -29,21 +29,24 @@ def make_settings(
         raise InputError(
             f"There is no remedy {unknown.pop()!r}. Choose from {', '.join(lossy.OPTIONS)}."
         )
-    target = choose_target(None, None, device)
-    if device is None and target.card is None:
-        target = Target("cpu")
-    limits = [target.limit(keras.config.backend().replace("torch", "pytorch"))]
-    limits += [choose_target(None, memory, "cpu").memory]
-    if target.device == "cpu" and os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in (
-        "true",
-        "1",
-    ):
-        limits.append(int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 65536)) * MIB)
-    known = [limit for limit in limits if limit is not None]
-    if not known and target.device == "gpu":
-        raise InputError("No card's memory can be read here. Give --memory, or --device cpu.")
-    return Settings(
-        replace(target, memory=min(known or [psutil.virtual_memory().available])), say, allowed
+    choose_target(None, memory, device)  # Bad values are refused at once.
+    return Settings(partial(_target, memory, device), say, allowed)
+
+
+def _target(memory: int | str | None, device: Device | None) -> Target:
+    pool = None if device == "cpu" else steps.tracer().gpu_pool()
+    if device == "gpu" and pool is None and memory is None:
+        raise InputError("Keras's backend sees no GPU here. Give --memory, or --device cpu.")
+    target = choose_target(None, None, "gpu" if pool or device == "gpu" else "cpu")
+    is_capped = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1")
+    if target.device == "cpu" and is_capped and keras.config.backend() == "tensorflow":
+        pool = int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 65536)) * MIB
+    limits = [limit for limit in (pool, None if memory is None else parse_size(memory)) if limit]
+    return replace(
+        target,
+        memory=min(limits, default=psutil.virtual_memory().available),
+        in_one_piece=True,
+        has_one_thread=os.environ.get("TF_NUM_INTEROP_THREADS") == "1",
     )
 
 
@@ -65,7 +68,7 @@ def fit_all(settings: Settings) -> None:
     keep_pool(settings)
 
     def fitted(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
+        @wraps(method)
         def call(model: Any, *args: Any, **kwargs: Any) -> Any:
             if "make_train_function" not in vars(model):
                 fit_one(model, settings)

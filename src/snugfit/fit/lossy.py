@@ -8,6 +8,8 @@ from unittest.mock import patch
 import keras
 
 from snugfit.fit.choose import Choice, Chooser
+from snugfit.fit.remedies import Remedies
+from snugfit.fit.safety import Splitting
 from snugfit.plan.keras_jobs import live, private
 from snugfit.records.sizes import MIB
 from snugfit.records.sizes import format_size as size
@@ -41,7 +43,9 @@ def refusal(chooser: Chooser, best: Choice, limit: int, others: int) -> str:
         *dict.fromkeys(chooser.hindrances),
     ]
     for option, effect in OPTIONS.items():
-        if option not in chooser.allowed and (choice := _with(option, chooser, limit - others)):
+        if option not in chooser.allowed and (
+            choice := _with(option, chooser, best.remedies, limit - others)
+        ):
             needs = choice.sizing.required() + others
             if needs < 0.97 * least:
                 outcome = "fits" if choice.fits else "still does not fit"
@@ -51,14 +55,19 @@ def refusal(chooser: Chooser, best: Choice, limit: int, others: int) -> str:
     return "\n".join(lines)
 
 
-def _with(option: str, chooser: Chooser, budget: int) -> Choice | None:
+def _with(option: str, chooser: Chooser, best: Remedies, budget: int) -> Choice | None:
+    """The option, on top of the leanest remedies."""
     model = chooser.model
-    if option != "leaner-optimizer":
-        return replace(chooser, allowed={*chooser.allowed, option}, hindrances=[]).choose(budget)
+    if option == "mixed-precision":
+        return chooser.first_to_fit([replace(best, is_mixed=True)], budget)
+    if option == "batch-statistics":
+        base = replace(best, splitting=Splitting.SUMMED, pieces=None)
+        return chooser.first_to_fit(chooser.unsafe_splits(base, budget), budget)
     if chooser.verb != "train" or not (optimizer := leaner(private.updating_optimizer(model))):
         return None
     with patch.dict(vars(model), optimizer=optimizer), live.stand_in_optimizer(model):
-        return replace(chooser, hindrances=[], _captures={}).choose(budget)
+        kernels = tuple(map(replace, best.kernels))  # Each has a copy of the optimizer.
+        return replace(chooser, _captures={}).first_to_fit([replace(best, kernels=kernels)], budget)
 
 
 def swap_optimizer(model: Any, say: Callable[[str], None]) -> None:

@@ -29,7 +29,7 @@ def train_step(model: Any, size: int | None, kernels: Sequence[BlockedKernel], d
         rescale = ops.divide_no_nan(1.0, shares)
         sums, loss = [total * rescale for total in sums], loss * rescale
         factors = [(inputs, upstream * rescale) for inputs, upstream in factors]
-    private.track_loss(model, loss + penalty, x)
+    private.track_loss(model, loss + private.as_added_loss(model, penalty), x)
 
     found = {
         id(w): total

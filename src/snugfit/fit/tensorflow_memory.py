@@ -19,7 +19,6 @@ _LARGE_SHARE = 0.05  # Of the limit.
 class PoolKeeper:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.limit = settings.target.limit("tensorflow") or 0
         self._is_whole = False
 
     def install(self) -> None:
@@ -35,19 +34,19 @@ class PoolKeeper:
         device = self.settings.target.device
         in_use = None if self._is_whole else bytes_in_use(device)
         self._is_whole = True
-        if in_use is not None and in_use < self.limit / 50:
-            request = 1 << (int(self.limit * 0.97).bit_length() - 1)
+        if in_use is not None and in_use < self.settings.limit / 50:
+            request = 1 << (int(self.settings.limit * 0.97).bit_length() - 1)
             with tf.init_scope(), tf.device(device.upper()):
                 tf.raw_ops.Empty(shape=[request // 1024 + 1, 256], dtype=tf.float32)
 
     def _initializer(self, variable: Any, initializer: Any) -> Any:
         spec = steps.Spec(tuple(variable.shape), variable.dtype)
-        is_large = spec.size > _LARGE_SHARE * self.limit
+        is_large = spec.size > _LARGE_SHARE * self.settings.limit
         if is_large or self.settings.target.device == "cpu":  # There, untouched memory is free.
             self.take_pool_whole()
         if not is_large:
             return initializer
-        if spec.size + (bytes_in_use(self.settings.target.device) or 0) > self.limit:
+        if spec.size + (bytes_in_use(self.settings.target.device) or 0) > self.settings.limit:
             self.settings.has_hollow_weights = True
             return lambda *_, **__: hollow_tensor(spec)
         is_built_in = type(initializer).__module__.endswith("random_initializers")
@@ -64,7 +63,7 @@ class PoolKeeper:
         flat = steps.specs(arrays)
         total = sum(getattr(array, "nbytes", 0) for array in flat)
         is_plain = all(isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in flat)
-        if total < _LARGE_SHARE * self.limit or not is_plain:
+        if total < _LARGE_SHARE * self.settings.limit or not is_plain:
             return stock(arrays)
         self.settings.notes.append((total, f"the data ({format_size(total)}) stays off the device"))
 

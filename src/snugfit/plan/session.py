@@ -1,11 +1,11 @@
 """One run of a script under the planner: what the frameworks' hooks share."""
 
-import gc
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from snugfit.plan.garbage import collecting_later
 from snugfit.plan.guard import Guard
 from snugfit.plan.ledger import Stage
 from snugfit.plan.planner import Planner
@@ -52,12 +52,11 @@ class Session:
     def planning(self) -> Iterator[None]:
         """Our own work: its variables are not the script's, nor its errors for it to catch."""
         self.is_planning = True
-        gc.disable()  # Tracing makes millions of objects, and few cycles.
         try:
-            yield
+            with collecting_later():
+                yield
         except Exception as error:
             self.guard.end(None, error)
-        gc.enable()
         self.is_planning = False
 
     def stop(self, why: str) -> NoReturn:

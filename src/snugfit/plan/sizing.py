@@ -160,7 +160,7 @@ def in_likely_orders(
         ledgers.append(play(stages, Threads(1, len(ledgers))))
         peaks.append(ledgers[-1].peak)
     ledgers.sort(key=lambda ledger: abs(ledger.peak - statistics.mean(peaks)))
-    if target.device == "cpu":
+    if target.device == "cpu" and not target.has_one_thread:
         workers = max(2, min(8, os.cpu_count() or 1))
         ledgers += [play(stages, Threads(workers, seed)) for seed in range(min(3, most))]
     return ledgers

@@ -20,6 +20,7 @@ class Target:
     memory: int | None = None  # The pool's limit, where it was given outright.
     free_bytes: int | None = None  # Of a local card.
     in_one_piece: bool = False  # Whether a pool that would grow is taken whole instead.
+    has_one_thread: bool = False  # Whether TensorFlow is known to run one operation at a time.
 
     def limit(self, framework: str) -> int | None:
         if self.memory is not None or self.card is None:

@@ -29,8 +29,8 @@ class Backend(Protocol):
     def update_rows(
         self,
         variables: Sequence[Any],
+        replica: int,
         starts: range,
-        rows: int,
         change: Callable[[Any, list[Any]], list[Any]],
     ) -> None:
         """Replaces each block of the variables' rows with `change(start, blocks)`, in place."""

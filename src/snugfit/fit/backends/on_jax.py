@@ -76,8 +76,8 @@ def scan(
 
 def update_rows(
     variables: Sequence[Any],
+    replica: int,
     starts: range,
-    rows: int,
     change: Callable[[Any, list[Any]], list[Any]],
 ) -> None:
     # Unless the loop waits for whatever reads the variables, the compiler copies them.
@@ -89,7 +89,7 @@ def update_rows(
 
     def turn(number: Any, wholes: list[Any]) -> list[Any]:
         start = starts.start + number * starts.step
-        blocks = [jax.lax.dynamic_slice_in_dim(one, start, rows) for one in wholes]
+        blocks = [jax.lax.dynamic_slice_in_dim(one, start, starts.step) for one in wholes]
         # It would copy them too if it fused one variable's read into another's write.
         blocks = jax.lax.cond(is_late, lambda _, same: same, changed, start, blocks)
         pairs = zip(wholes, blocks, strict=True)

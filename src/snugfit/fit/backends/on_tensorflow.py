@@ -10,6 +10,7 @@ import tensorflow as tf
 from snugfit.fit.backends import SMALL, Tap, outcome
 from snugfit.plan.keras_jobs import private
 from snugfit.plan.tf_graph import private as tf_private
+from snugfit.plan.tf_graph.unroll import ALIKE_PASSES
 
 METRICS_SEE_MASKS = True
 _SAMPLED = 2048
@@ -64,6 +65,7 @@ def scan(
         (0, carry, lists),
         parallel_iterations=1,
         maximum_iterations=count,
+        name=ALIKE_PASSES,
     )
     stacked = [tf.ensure_shape(one.stack(), [count, *one.element_shape]) for one in lists]
     return carry, tf.nest.pack_sequence_as(outputs, stacked)
@@ -71,11 +73,11 @@ def scan(
 
 def update_rows(
     variables: Sequence[Any],
+    replica: int,
     starts: range,
-    rows: int,
     change: Callable[[Any, list[Any]], list[Any]],
 ) -> None:
-    stores = [private.backend_variable(variable) for variable in variables]
+    stores, rows = [private.copies_of(variable)[replica] for variable in variables], starts.step
 
     def turn(start: Any) -> tuple[Any]:
         if tf_private.is_compiling():
@@ -97,6 +99,7 @@ def update_rows(
         (starts.start,),
         parallel_iterations=1,
         maximum_iterations=len(starts),
+        name=ALIKE_PASSES,
     )
     if not tf_private.is_compiling():
         for store in stores:  # After a scatter, every read would otherwise copy the whole variable.
@@ -128,16 +131,15 @@ def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., A
 
 def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
     """Small variables are put back. Large ones are only sampled, to see that they did not move."""
-    if private.strategy_of(model):
-        return lambda *_: lambda: False
-    changing = private.all_variables(model)
-    small = [private.backend_variable(v) for v in changing if math.prod(v.shape) <= SMALL]
+    changing = [*private.all_variables(model), *model.metrics_variables]
+    small = [one for v in changing if math.prod(v.shape) <= SMALL for one in private.copies_of(v)]
     frozen = set(map(id, model.non_trainable_variables))
     large = [v for v in changing if math.prod(v.shape) > SMALL and id(v) not in frozen]
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
     def look() -> Any:
-        return [store.read_value() for store in small], [_fingerprint(v) for v in large]
+        prints = [_fingerprint(one, v.path) for v in large for one in private.copies_of(v)]
+        return [store.read_value() for store in small], prints
 
     def mark(*_: Any) -> Callable[[], bool]:
         values, before = look()
@@ -155,13 +157,12 @@ def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
     return mark
 
 
-def _fingerprint(variable: Any) -> Any:
-    store = private.backend_variable(variable)
-    tf.raw_ops.DisableCopyOnRead(resource=store.handle)
-    flat = tf.reshape(store, [-1])
-    if "embedding" in variable.path:  # A step changes only some of its rows.
-        return tf.reduce_sum(tf.reshape(flat, variable.shape), -1)
-    return flat[:: math.prod(variable.shape) // _SAMPLED | 1]
+def _fingerprint(store: Any, path: str) -> Any:
+    with tf.device(store.device):
+        tf.raw_ops.DisableCopyOnRead(resource=store.handle)
+        if "embedding" in path:  # A step changes only some of its rows.
+            return tf.reduce_sum(store, -1)
+        return tf.reshape(store, [-1])[:: math.prod(store.shape) // _SAMPLED | 1]
 
 
 def bytes_in_use(device: str) -> int | None:

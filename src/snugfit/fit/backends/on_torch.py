@@ -50,13 +50,14 @@ def scan(
 
 def update_rows(
     variables: Sequence[Any],
+    replica: int,
     starts: range,
-    rows: int,
     change: Callable[[Any, list[Any]], list[Any]],
 ) -> None:
     for start in starts:
         blocks = [
-            private.backend_variable(variable)[start : start + rows] for variable in variables
+            private.backend_variable(variable)[start : start + starts.step]
+            for variable in variables
         ]
         for block, changed in zip(blocks, change(start, blocks), strict=True):
             block.copy_(changed)
@@ -87,7 +88,9 @@ def per_batch(model: Any, verb: str, run: Callable[..., Any]) -> Callable[..., A
 
 def rewinder(model: Any) -> Callable[..., Callable[[], bool]]:
     """Small variables are put back. PyTorch counts the writes to the large ones."""
-    stores = list(map(private.backend_variable, private.all_variables(model)))
+    stores = list(
+        map(private.backend_variable, private.all_variables(model) + model.metrics_variables)
+    )
     small = [store for store in stores if math.prod(store.shape) <= SMALL]
     large = [store for store in stores if math.prod(store.shape) > SMALL]
 

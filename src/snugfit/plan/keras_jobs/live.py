@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import keras
 
+from snugfit.plan.garbage import collecting_later
 from snugfit.plan.keras_jobs import calls, private, steps
 from snugfit.plan.keras_jobs.hollowing import initializing_hollow
 from snugfit.plan.keras_jobs.steps import Spec
@@ -29,12 +31,14 @@ def plan_live_model(model: Any, x: Any, y: Any, batch_size: int | None, target: 
         else calls.feed_of(x, y, batch_size=batch_size)
     )
     private.build_for(model, feed.batch, "test")
+    if target.free_bytes is not None:  # The local card, which this process may have filled itself.
+        target = replace(target, memory=steps.tracer().gpu_pool())
     planner = Planner(target)
-    with stand_in_optimizer(model):
+    with stand_in_optimizer(model), collecting_later():
         planner.stages += held_variables(model)
         call = Call("fit", None, steps.batch_size(feed.batch))
         planner.add(calls.capture(model, "train", feed, call, target, calls.data_on_device(feed)))
-    return planner.plan()
+        return planner.plan()
 
 
 def held_variables(model: Any, copies: int | None = None) -> list[Hold]:

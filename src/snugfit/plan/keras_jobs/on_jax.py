@@ -25,6 +25,11 @@ def wrap(array: Any) -> Any:
     return jax.device_put(array, may_alias=True)
 
 
+def gpu_pool() -> int | None:
+    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
+    return min(filter(None, limits), default=None)
+
+
 def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
     """`jax.checkpoint` saves nothing on the CPU, whose compiler drops its barriers."""
 

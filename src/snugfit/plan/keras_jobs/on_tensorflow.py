@@ -30,6 +30,10 @@ def wrap(array: Any) -> Any:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
+def gpu_pool() -> int | None:
+    return tf_private.gpu_limit() if tf.config.list_logical_devices("GPU") else None
+
+
 def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def forward(*inputs: Any) -> Any:
@@ -39,7 +43,7 @@ def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[A
             with tf.GradientTape() as tape:
                 tape.watch(watched := [tensor for tensor in again if tensor.dtype.is_floating])
                 results = function(*again)
-            found = iter(tape.gradient([results[n] for n in flowing], watched, upstream))
+            found = iter(together(tape.gradient([results[n] for n in flowing], watched, upstream)))
             return [next(found) if tensor.dtype.is_floating else None for tensor in again]
 
         with tf_private.no_gradients():
@@ -56,6 +60,15 @@ def after(tensors: Sequence[Any], earlier: Sequence[Any]) -> tuple[list[Any], li
         return list(both[: len(tensors)]), list(both[len(tensors) :])
     with tf.control_dependencies(list(earlier)):
         return list(tf.identity_n(list(tensors))), list(earlier)
+
+
+def together(gradients: list[Any]) -> list[Any]:
+    """Or the weights' might be put off, and hold this stretch's activations during the next."""
+    dense = [n for n, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)]
+    if not dense:
+        return gradients
+    tied = dict(zip(dense, after([gradients[n] for n in dense], [])[0], strict=True))
+    return [tied.get(n, gradient) for n, gradient in enumerate(gradients)]
 
 
 def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -> Traced:
@@ -169,6 +182,7 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
             key = keys.get(id(outside), ("elsewhere", id(outside)))
             arguments[place] = (tuple(variable.shape), variable.dtype, key)
     optimizer = private.updating_optimizer(model)
+    strategy = private.strategy_of(model)
     interpreter = Interpreter(
         arguments,
         {operation.name: operation for operation in graph.get_operations()},
@@ -177,6 +191,7 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         optimizer.name if optimizer else None,
         batching,
         target.device == "gpu",
+        strategy.extended.worker_devices[1:] if strategy and target.device == "gpu" else (),
     )
     optimized = tf_private.optimized_graph(function, _hollow(batch), _is_deep(model))
     unroller = Unroller(optimized, interpreter)

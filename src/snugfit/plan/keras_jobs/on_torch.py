@@ -23,6 +23,14 @@ def wrap(array: Any) -> Any:
     return hollow_tensor(array.shape, getattr(torch, array.dtype.name))
 
 
+def gpu_pool() -> int | None:
+    if not torch.cuda.is_available():
+        return None
+    free, total = torch.cuda.mem_get_info()
+    allowed = total * torch.cuda.get_per_process_memory_fraction()
+    return int(min(allowed, free + torch.cuda.memory_reserved()))
+
+
 def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
     return list(torch.utils.checkpoint.checkpoint(function, *tensors, use_reentrant=False))
 

@@ -128,8 +128,12 @@ def all_variables(model: Any) -> list[Any]:
 
 def variable_keys(model: Any) -> dict[int, Hashable]:
     """From the identity of each TensorFlow handle to the key under which its variable is held."""
-    values = {id(v): getattr(v._value, "values", [v._value])[0] for v in all_variables(model)}
-    return {id(value.handle): key for key, value in values.items()}
+    return {id(copies_of(variable)[0].handle): id(variable) for variable in all_variables(model)}
+
+
+def copies_of(variable: Any) -> Sequence[Any]:
+    """TensorFlow's own variable, on each replica."""
+    return list(getattr(variable._value, "values", [variable._value]))
 
 
 def graph_of(operation: Any) -> Any:
@@ -212,6 +216,11 @@ def data_loss_of(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) ->
 def track_loss(model: Any, loss: Any, x: Any) -> None:
     rows = keras.ops.shape(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None))[0]
     model._loss_tracker.update_state(unscale_loss_for_distribution(loss), sample_weight=rows)
+
+
+def as_added_loss(model: Any, loss: Any) -> Any:
+    """This replica's share of it."""
+    return model._aggregate_additional_loss(loss)
 
 
 def take_added_losses(model: Any) -> Any:

@@ -47,6 +47,9 @@ class Tracer(Protocol):
     def wrap(self, array: Any) -> Any:
         """A NumPy array as the backend's tensor, with no copy."""
 
+    def gpu_pool(self) -> int | None:
+        """The limit of this process's pool, or None where the backend has no GPU."""
+
     def checkpoint(self, function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:
         """`function(*tensors)`, keeping only `tensors` for the backward pass."""
 

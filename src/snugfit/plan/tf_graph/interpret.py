@@ -1,7 +1,7 @@
 """Turns each firing of a node into an Operation on buffers."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,7 @@ class Interpreter:
     optimizer: str | None
     batching: Batching
     on_gpu: bool
+    other_cards: Collection[str] = ()  # What runs on these takes nothing from ours.
     operations: list[Operation] = field(default_factory=list)
     given: dict[int, Tensor] = field(default_factory=dict)
     doubts: dict[str, None] = field(default_factory=dict)
@@ -86,6 +87,8 @@ class Interpreter:
             outputs = self._on_variable(firing, node, attributes, inputs)
         else:
             outputs = self._compute(firing, node, attributes, inputs)
+        if self.other_cards and node.device in self.other_cards:
+            operation.outputs, operation.scratch, operation.reads = [], (), None
         return len(self.operations) - 1, outputs
 
     def barrier(self, after: list[int]) -> int:
@@ -96,6 +99,13 @@ class Interpreter:
         """Holds values, and what their lists hold, until a loop has ended."""
         for value in values:
             self.operations[firing].inputs += [v.number for v in (value, *lists.contents(value))]
+
+    def fill_list(self, firing: int, value: Value, start: int) -> None:
+        """Gives an empty list the items that the passes from `start` on would have stored."""
+        if (elements := value.elements) and elements.shape and not elements.items:
+            maker = Firing(self, self.operations[firing], value.layer, Kind.ACTIVATIONS)
+            for index in range(start, elements.length):
+                elements.items[index] = maker.new(elements.shape, elements.dtype)
 
     def doubt(self, what: str, where: str) -> None:
         named = (part for part in reversed(where.split("/")) if part in self.layers)

@@ -20,6 +20,7 @@ class Elements:
     items: dict[int, Value]
     length: int
     shape: Shape | None
+    dtype: Any = None
 
 
 def contents(value: Value) -> list[Value]:
@@ -61,7 +62,8 @@ def _item(firing: "Firing", node: Any, elements: Elements, index: int, shape: Va
 
 def _empty(firing: "Firing", node: Any, inputs: list[Value]) -> list[Value]:
     length = _index(inputs[1], 1) if node.op == "TensorListReserve" else 0
-    return _list(firing, Elements({}, length, _known_shape(inputs[0])))
+    dtype = tf.as_dtype(node.attr["element_dtype"].type)
+    return _list(firing, Elements({}, length, _known_shape(inputs[0]), dtype))
 
 
 def _from_tensor(firing: "Firing", node: Any, inputs: list[Value]) -> list[Value]:

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
+from unittest.mock import patch
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.client import device_lib
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import control_flow_util
@@ -19,6 +22,24 @@ optimization_barrier = gen_xla_ops.xla_optimization_barrier
 def output_specs(function: Any) -> Any:
     """What it would return, from a trace that is thrown away and so changes nothing."""
     return func_graph.func_graph_from_py_func("outputs", function, (), {}).structured_outputs
+
+
+def gpu_limit() -> int:
+    """A device that is listed again shares the first one's allocator, and gives its limit."""
+    devices = device_lib.list_local_devices(context.context().config)
+    return min(int(device.memory_limit) for device in devices if device.device_type == "GPU")
+
+
+@contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Variables are plain ones here, and updating one waits for no other replica."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    graph = tf.compat.v1.get_default_graph()
+    try:
+        with patch.object(graph._thread_local, "_variable_creator_stack", [], create=True):
+            yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
 
 
 def is_compiling() -> bool:

@@ -1,5 +1,6 @@
 """Follows a graph's control flow, so that each node fires as often as it really would."""
 
+import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -13,7 +14,9 @@ from snugfit.records.errors import SnugfitError
 
 CONTROL = -1
 MOST_OPERATIONS = 3_000_000
-_GUESSED_ITERATIONS = 4
+ALIKE_PASSES = "alike_passes"  # The name for a loop in which the first few stand for all.
+_IS_ALIKE = re.compile(rf"(.*/)?{ALIKE_PASSES}(_\d+)?".encode())
+_FEW_PASSES, _GUESSED_ITERATIONS = 3, 4
 
 
 class _Wire(NamedTuple):
@@ -26,6 +29,7 @@ class _Wire(NamedTuple):
 class _Loop:
     outside: "_Pass"
     width: int = 10  # How many passes may overlap.
+    is_cut_short: bool = False
     passes: list["_Pass"] = field(default_factory=list)
     invariants: list[tuple[int, int, Value]] = field(default_factory=list)  # Node, firing, value.
 
@@ -116,9 +120,12 @@ class Unroller:
             self._send(number, firing, dict(enumerate(outputs)), at)
 
     def _decide(self, node: Any, condition: Value, at: _Pass) -> bool:
+        is_loop = "LoopCond" in node.input[1]
+        if is_loop and at.loop and at.loop.is_cut_short and at.number >= _FEW_PASSES:
+            return False
         if condition.known is not None:
             return bool(condition.known)
-        if "LoopCond" not in node.input[1]:
+        if not is_loop:
             return True  # As where gradients are finite, or enough of them have accumulated.
         self.interpreter.doubt("the length of a loop", node.name.partition("/while")[0])
         return at.number < _GUESSED_ITERATIONS
@@ -127,6 +134,9 @@ class Unroller:
         attributes = self.nodes[number].attr
         loop = at.inner.setdefault(attributes["frame_name"].s, _Loop(at))
         loop.width = attributes["parallel_iterations"].i or loop.width
+        if _IS_ALIKE.fullmatch(attributes["frame_name"].s):
+            loop.is_cut_short = True
+            self.interpreter.fill_list(firing, value, _FEW_PASSES)
         targets = [self._pass(loop, 0)]
         if attributes["is_constant"].b:
             loop.invariants.append((number, firing, value))
