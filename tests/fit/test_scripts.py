@@ -103,10 +103,10 @@ GROWING = """
 def normalised(units):
     return layers.Dense(units, "tanh"), layers.BatchNormalization()
 
-hidden = [layer for units in [512] * 6 + [8] * 2 for layer in normalised(units)]
+hidden = [layer for units in [512] * 3 + [8] * 2 for layer in normalised(units)]
 model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
 model.compile("sgd", "mse")
-for rows in (1400, 1900):
+for rows in (2800, 3400):
     model.train_on_batch(rng.random((rows, 8)), rng.random(rows))
 """
 
@@ -232,7 +232,7 @@ def test_a_mirrored_step_that_runs_out_is_repeated(job):
 
 def test_a_larger_batch_is_recomputed_in_other_pieces(job):
     job = job(GROWING)
-    done = job.fitted(8192, "--memory", "60MiB")
+    done = job.fitted(8192, "--memory", "72MiB")
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("activations are recomputed") == 2
 

@@ -103,6 +103,25 @@ def test_folds_do_not_add_up_and_the_scripts_own_cap_counts(plan):
     assert "the scores are all zero" in answer["stopped"]
 
 
+def test_models_that_are_never_freed_are_a_leak_and_a_checkpoint_can_be_loaded(plan):
+    script = """
+        import keras, numpy as np
+
+        x = np.zeros((64, 2048), "float32")
+        for fold in range(3):
+            model = keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2048)])
+            model.compile("adam", "mse", jit_compile=False)
+            model.fit(x, x, callbacks=[keras.callbacks.ModelCheckpoint("best{epoch:02d}.keras")])
+        keras.models.load_model("best01.keras").evaluate(x, x)
+    """
+    answer = plan(script, "--memory", "190MiB")
+    assert (answer["stopped"], answer["diagnosis"]["cause"]) == (None, "leak")
+    assert "evaluate" in {call["name"] for call in answer["calls"]}
+    freeing = answer["what_ifs"][0]
+    assert (freeing["change"], freeing["fits"]) == ("freeing earlier models", True)
+    assert "snugfit fit" in answer["diagnosis"]["fixes"][-1]["action"]
+
+
 def test_a_mirrored_job_is_planned_for_one_replica(plan):
     script = """
         import keras, numpy as np, tensorflow as tf

@@ -155,3 +155,19 @@ def test_autocast_on_a_card_widens_a_softmax(plan):
             assert (scores.dtype, scores.softmax(1).dtype) == (torch.float16, torch.float32)
     """
     assert plan(script, "--gpu", "T4")["stopped"] is None
+
+
+def test_mapped_weights_count_and_a_checkpoint_may_hold_dropout(plan):
+    script = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+
+        net = torch.nn.Sequential(torch.nn.Linear(4096, 4096, device="meta"), torch.nn.Dropout())
+        for name, weight in list(net[0].named_parameters()):
+            mapped = torch.frombuffer(bytearray(weight.nbytes), dtype=weight.dtype)
+            setattr(net[0], name, torch.nn.Parameter(mapped.view(weight.shape)))
+        checkpoint(net, torch.ones(16, 4096), use_reentrant=False).sum().backward()
+    """
+    answer = plan(script, "--gpu", "T4")
+    assert answer["stopped"] is None
+    assert answer["by_kind"]["weights"] == pytest.approx(4 * 4096**2, rel=0.01)

@@ -5,6 +5,7 @@ any block of it can be made when it is needed. The update is the optimizer's own
 the same configuration, built on a block-sized variable, is loaded with each block in turn.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -96,6 +97,7 @@ class BlockedKernel:
     def __post_init__(self) -> None:
         self.weight = self.layer.kernel
         self.regularizer = self.weight.regularizer
+        self.is_worthwhile = True
         total = self.weight.shape[0]
         block = max(_SMALLEST_BLOCK, _bytes(self.weight) // _MOST_BLOCKS)
         self.rows = max(1, min(total // 4, block * total // _bytes(self.weight)))
@@ -142,6 +144,11 @@ class BlockedKernel:
     def factors(self, calls: list[Factors]) -> Factors:
         if not calls or any(upstream is None for _, upstream in calls):
             raise CannotBlock(f"{self.layer.name} is called inside a loop, or not at all")
+        # With many samples, or many positions in each, the factors outweigh the kernel.
+        elements = sum(
+            math.prod(tensor.shape) for call in calls for tensor in call if None not in tensor.shape
+        )
+        self.is_worthwhile = elements < math.prod(self.weight.shape)
         return tuple(
             ops.concatenate(
                 [ops.cast(ops.reshape(t, (-1, side)), self.weight.dtype) for t in tensors]

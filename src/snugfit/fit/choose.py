@@ -12,10 +12,10 @@ from snugfit.fit import room
 from snugfit.fit.blocks import BlockedKernel, blockable_layers
 from snugfit.fit.remedies import Remedies
 from snugfit.fit.safety import Safety, Splitting, examine
+from snugfit.plan.capture import Capture
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
 from snugfit.plan.ledger import Calling, Hold, Stage, play
-from snugfit.plan.planner import Capture
 from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
 from snugfit.plan.xla import CompiledStep
@@ -89,8 +89,6 @@ class Chooser:
     def _candidates(self, budget: int) -> Iterator[Remedies]:
         """Blocks cost no time, summed parts little, and a second forward pass about a third."""
         safety, kernels = self._examine(budget), self._kernels(budget)
-        if kernels and self._try(Remedies(kernels=kernels)) is None:
-            kernels = ()
         for is_mixed in (False, True) if "mixed-precision" in self.allowed else (False,):
             base = Remedies(kernels=kernels, is_mixed=is_mixed)
             yield from [base] if kernels or is_mixed else []
@@ -154,7 +152,9 @@ class Chooser:
         if self.verb != "train" or not private.has_stock_step(self.model):
             return ()
         layers = blockable_layers(self.model, int(_KERNEL_SHARE * min(budget, self.stock.peak)))
-        return tuple(BlockedKernel(layer, self.model) for layer in layers)
+        kernels = tuple(BlockedKernel(layer, self.model) for layer in layers)
+        can_block = kernels and self._try(Remedies(kernels=kernels))
+        return tuple(kernel for kernel in kernels if can_block and kernel.is_worthwhile)
 
     def _try(self, remedies: Remedies) -> Capture | None:
         if remedies not in self._captures:

@@ -1,5 +1,6 @@
 """Puts the fitter on one model, or on every model that a script trains."""
 
+import gc
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -58,6 +59,7 @@ def keep_pool(settings: Settings) -> None:
 
 
 def fit_one(model: Any, settings: Settings) -> None:
+    gc.collect()  # Models that the script has dropped hold their memory until then.
     attach(model, settings)
     optimizer = private.updating_optimizer(model)
     if "leaner-optimizer" in settings.allowed and optimizer and not optimizer.built:

@@ -12,12 +12,12 @@ _MOST_LAYERS = 20
 
 
 def calls(sizing: Sizing) -> list[Call]:
-    """The worst first. Making a call's variables counts toward it."""
+    """In their order. Making a call's variables counts toward it."""
     found, start = [], 0
     for call, stop in sizing.ledgers[0].spans:
         found.append(replace(call, peak_bytes=max(sizing.levels[start:stop], default=0)))
         start = stop
-    return sorted(found, key=lambda call: -call.peak_bytes)
+    return found
 
 
 def at_peak(sizing: Sizing) -> tuple[dict[Kind, int], dict[str, int]]:

@@ -26,6 +26,7 @@ _SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "PYTHONDONTWRITEBYTECODE": "1",
     "JOBLIB_MULTIPROCESSING": "0",  # Folds and searches then run where the planner sees them.
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # Likewise the loading of weights.
     "MPLBACKEND": "Agg",
     "WANDB_MODE": "disabled",
 }

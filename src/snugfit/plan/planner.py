@@ -1,15 +1,15 @@
 """Collects a script's calls as they come, and makes the Plan."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 from snugfit.causes.diagnose import diagnose
 from snugfit.devices.cards import all_cards, rentable_cards
 from snugfit.devices.limits import pool_limit
-from snugfit.plan import breakdown, xla
-from snugfit.plan.ledger import Calling, Hold, Stage, play
-from snugfit.plan.sizing import STEADY, Doubt, Sizing, in_likely_orders
+from snugfit.plan import breakdown, pricing, xla
+from snugfit.plan.capture import MOST_DOUBTS, Capture
+from snugfit.plan.ledger import Calling, Stage, play
+from snugfit.plan.sizing import Sizing
 from snugfit.plan.target import Target
 from snugfit.records.diagnosis import Cause, Diagnosis, Fix
 from snugfit.records.incident import Device
@@ -17,54 +17,12 @@ from snugfit.records.plan import Call, Plan, WhatIf
 from snugfit.records.sizes import format_size
 
 _ERROR = {"cpu": 0.03, "gpu": 0.08}
-_ERROR_WHEN_ROUGH = 0.25
-_ERROR_PER_DOUBT = 0.05
-_MOST_DOUBTS = 4
-_LEAST_SAVING = 0.01
 _WIDE_SPREAD = 1.3
-
-
-class Alternative(NamedTuple):
-    """A call as it would be after some change."""
-
-    change: str
-    changes_results: bool
-    calling: Stage
-    without: frozenset[Hashable] = frozenset()  # The variables that it does away with.
-    instead_of: Stage | None = None  # What to compare it with, if not the call itself.
-
-
-@dataclass
-class Capture:
-    calling: Calling
-    framework: str
-    method: str
-    doubts: list[str] = field(default_factory=list)
-    is_rough: bool = False
-    unseen: float = 0.0  # What a library may take for itself, as a share of the temporaries.
-    alternatives: Callable[[], Iterator[Alternative]] = lambda: iter(())
-
-    @property
-    def error(self) -> float:
-        """How far off it may be beyond the usual, as a share."""
-        return _ERROR_WHEN_ROUGH * self.is_rough + _ERROR_PER_DOUBT * min(
-            len(self.doubts), _MOST_DOUBTS
-        )
-
-    def size(
-        self, stages: Sequence[Stage], target: Target, growth: bool = False, is_steady: bool = False
-    ) -> Sizing:
-        """A job of which this is the most doubtful call."""
-        ledgers = in_likely_orders(stages, target, is_steady)
-        doubt = Doubt(self.error / 2, self.unseen)
-        return Sizing(ledgers, target, target.allocator(self.framework, growth), doubt)
-
-
-class _Saving(NamedTuple):
-    change: str
-    changes_results: bool
-    peak: int
-    required: int
+_LEFT_OVER = (
+    "A model that is dropped keeps its memory until Python happens to collect it. "
+    "Free each at once with `del model; keras.backend.clear_session()`."
+)
+_FIT = "`snugfit fit SCRIPT` may train it as it is, to the same weights."
 
 
 class Planner:
@@ -74,7 +32,7 @@ class Planner:
         self.stages: list[Stage] = []
         self.captures: list[Capture] = []
         self._worst_rise = 0
-        self._savings: list[_Saving] = []
+        self._savings: list[pricing.Saving] = []
 
     def add(self, capture: Capture) -> None:
         """What needs the model is done now, since the script may go on to change or drop it."""
@@ -86,7 +44,7 @@ class Planner:
             self._worst_rise = rise
             for step in steps:
                 self._calibrate(step, capture)
-            self._savings = list(self._price(earlier, capture))
+            self._savings = list(pricing.of_alternatives(earlier, capture, self._size))
         for step in steps:
             step.let_go()
         capture.alternatives = lambda: iter(())
@@ -96,13 +54,18 @@ class Planner:
         framework = self.captures[0].framework
         sizing = self._size(self.stages[: last + 1], max(self.captures, key=lambda c: c.error))
         calls = breakdown.calls(sizing)
-        worst = next(c for c in self.captures if replace(calls[0], peak_bytes=0) == c.calling.call)
+        worst = self.captures[max(range(len(calls)), key=lambda n: calls[n].peak_bytes)]
+        calls.sort(key=lambda call: -call.peak_bytes)
         limit = self.target.limit(framework)
         fits = None if limit is None else sizing.fits(limit)
         required = sizing.required(limit)
         batch = calls[0].batch_size
         most = sizing.largest_batch(batch, limit) if batch and limit is not None else None
-        what_ifs = self._what_ifs(sizing, required, limit, batch, most)
+        savings = [
+            *self._savings,
+            *pricing.of_freeing(self.stages, worst, sizing, required, self._size),
+        ]
+        what_ifs = pricing.what_ifs(savings, sizing, required, limit, batch, most)
         error = _ERROR[self.target.device] + max(capture.error for capture in self.captures)
         low = int((sizing.peak + (required - sizing.peak) / 2) * (1 - error))
         high = int(required * (1 + error))
@@ -128,7 +91,7 @@ class Planner:
             calls=tuple(calls),
             what_ifs=what_ifs,
             cards_that_fit=self._cards_that_fit(sizing, high, framework) if limit is None else (),
-            caveats=self._caveats(sizing),
+            caveats=self._caveats(sizing, what_ifs),
             stopped=stopped,
             diagnosis=self._diagnose(sizing, limit, calls[0], most, what_ifs)
             if limit is not None and not fits
@@ -154,51 +117,6 @@ class Planner:
         if limit is not None:
             step.learn(self._size(self.stages, capture).largest_batch(batch, limit))
 
-    def _price(self, earlier: list[Stage], capture: Capture) -> Iterator[_Saving]:
-        baselines: dict[int, tuple[bool, int, int]] = {}
-        for change, changes_results, calling, without, instead_of in capture.alternatives():
-            original = instead_of or capture.calling
-            prefix = [] if instead_of else [s for s in earlier if not isinstance(s, Calling)]
-            if id(original) not in baselines:
-                before = self._size([*prefix, original], capture)
-                if is_steady := before.spread <= STEADY:  # So that like is compared with like.
-                    before = self._size([*prefix, original], capture, is_steady)
-                baselines[id(original)] = is_steady, before.peak, before.required()
-            is_steady, peak, required = baselines[id(original)]
-            kept = [s for s in prefix if not (isinstance(s, Hold) and s.key in without)]
-            after = self._size([*kept, calling], capture, is_steady)
-            saved, spared = peak - after.peak, required - after.required()
-            if abs(saved) < _LEAST_SAVING * peak:
-                spared = saved  # Any more would be luck in where the holes fall.
-            yield _Saving(change, changes_results, saved, spared)
-
-    def _what_ifs(
-        self, sizing: Sizing, required: int, limit: int | None, batch: int | None, most: int | None
-    ) -> tuple[WhatIf, ...]:
-        def what_if(change: str, changes_results: bool, peak: int, needs: int) -> WhatIf:
-            fits = None if limit is None else needs <= limit
-            return WhatIf(change, peak, needs, required - needs, fits, changes_results)
-
-        found = [
-            what_if(s.change, s.changes_results, sizing.peak - s.peak, required - s.required)
-            for s in self._savings
-        ]
-        if batch and batch > 1:
-            size = most if most and most < batch else batch // 2
-            smaller = sizing.with_batch(batch, size)
-            needs = smaller.required(limit if size == most else None)
-            found.append(what_if(f"a batch of {size}", True, smaller.peak, needs))
-        return tuple(
-            sorted(
-                found,
-                key=lambda one: (
-                    not one.fits,
-                    one.changes_results and bool(one.fits),
-                    -one.saves_bytes,
-                ),
-            )
-        )
-
     def _cards_that_fit(self, sizing: Sizing, high: int, framework: str) -> tuple[str, ...]:
         if self.target.device == "cpu":
             return ()
@@ -215,18 +133,19 @@ class Planner:
         ]
         return tuple(map(str, [*fitting[0][:1], *fitting[1][:2]]))
 
-    def _caveats(self, sizing: Sizing) -> tuple[str, ...]:
+    def _caveats(self, sizing: Sizing, what_ifs: Sequence[WhatIf]) -> tuple[str, ...]:
         doubts = list(dict.fromkeys(doubt for capture in self.captures for doubt in capture.doubts))
-        more = f", and {len(doubts) - _MOST_DOUBTS} more" if len(doubts) > _MOST_DOUBTS else ""
+        more = f", and {len(doubts) - MOST_DOUBTS} more" if len(doubts) > MOST_DOUBTS else ""
         least, most = sizing.peak_range
         varies = (
             "TensorFlow's order of operations differs between runs, and moves the peak from "
             f"{format_size(least)} to {format_size(most)}. What is needed allows for the worst."
         )
         caveats = [
+            _LEFT_OVER if any(one.change == pricing.FREEING for one in what_ifs) else "",
             varies if most > _WIDE_SPREAD * least else "",
             xla.ROUGH if any(capture.is_rough for capture in self.captures) else "",
-            f"The range is wider for {'; '.join(doubts[:_MOST_DOUBTS])}{more}." if doubts else "",
+            f"The range is wider for {'; '.join(doubts[:MOST_DOUBTS])}{more}." if doubts else "",
         ]
         return tuple(filter(None, caveats))
 
@@ -259,5 +178,10 @@ class Planner:
         )
         # For activations, the what-ifs are the same remedies as the usual guesses, better priced.
         guesses = () if planned and diagnosis.cause is Cause.ACTIVATIONS else diagnosis.fixes
+        if any(one.fits and one.change == pricing.FREEING for one in what_ifs):
+            summary = "Earlier models still hold their memory. This one would fit alone."
+            diagnosis, guesses = replace(diagnosis, cause=Cause.LEAK, summary=summary), ()
+        if self.captures[0].method.startswith("Keras"):
+            guesses += (Fix(_FIT),)
         # Its evidence would be the lines of a dump that nobody has.
         return replace(diagnosis, evidence=(), source_line=worst.place, fixes=planned + guesses)

@@ -13,7 +13,7 @@ from snugfit.records.diagnosis import Diagnosis, Reading
 from snugfit.records.plan import Plan
 from snugfit.records.sizes import format_size
 from snugfit.records.trace import ReplaySummary
-from snugfit.report import drawing, wording
+from snugfit.report import drawing, plan_wording, wording
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -61,6 +61,7 @@ def _environment() -> Environment:
     environment.filters["size"] = format_size
     environment.globals.update(
         wording=wording,
+        plan_wording=plan_wording,
         drawing=drawing,
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
+from snugfit.plan.capture import Alternative, Capture
 from snugfit.plan.dataflow import Dataflow
 from snugfit.plan.keras_jobs import private, steps
 from snugfit.plan.keras_jobs.steps import Spec, Traced, Verb
 from snugfit.plan.keras_jobs.variants import Variant, variants
 from snugfit.plan.ledger import Calling, Hold, Release, Stage, Tensor, scaling
-from snugfit.plan.planner import Alternative, Capture
 from snugfit.plan.target import Target
 from snugfit.records.errors import SnugfitError
 from snugfit.records.heap import Kind, Owner
@@ -103,6 +103,7 @@ def capture(
         traced.is_rough,
         traced.unseen,
         alternatives,
+        frozenset(map(id, private.all_variables(model))),
     )
 
 

@@ -1,6 +1,7 @@
 """Stands in for fit, evaluate and predict while a script is planned."""
 
 import functools
+import gc
 import inspect
 import itertools
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import keras
 import numpy as np
 
 from snugfit.plan.keras_jobs import calls, private, steps
+from snugfit.plan.keras_jobs.checkpoints import Checkpoints
 from snugfit.plan.keras_jobs.hollowing import hollow_out
 from snugfit.plan.keras_jobs.steps import Verb
 from snugfit.plan.ledger import Hold
@@ -18,10 +20,13 @@ from snugfit.plan.session import OWN_LOOP, Session
 from snugfit.records.plan import Call
 
 _MOST_EPOCHS_REPORTED = 10_000
+# A dropped model waits for a full collection, which in a real run comes every few models.
+_MODELS_PER_COLLECTION, _NEVER = 4, 2**30
 
 
 def install(session: Session) -> None:
     hollow_out(session)
+    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
     keras.config.disable_traceback_filtering()  # It is slow, and the planner shortens them itself.
     stand_ins = _StandIns(session)
     for name in (
@@ -90,6 +95,7 @@ class _StandIns:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.is_building = False
+        self._checkpoints = Checkpoints()
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._counter = itertools.count()
         self._log_names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
@@ -103,6 +109,7 @@ class _StandIns:
             *data, batch_size=given["batch_size"], class_weight=given["class_weight"]
         )
         held = self._plan(model, "train", "fit", feed)
+        self._checkpoints.note(model, given["callbacks"])
         names = list(self._logs(model))
         if validation is not None:
             size = given["validation_batch_size"] or given["batch_size"]
@@ -148,13 +155,16 @@ class _StandIns:
         session = self.session
         if verb != "predict":
             private.require_compiled(model, name)
+        # A new model may lie at the addresses of one that has gone, so each gets a number.
+        if model not in self._numbers:
+            self._numbers[model] = next(self._counter)
+            if self._numbers[model] % _MODELS_PER_COLLECTION == 0 and self._numbers[model]:
+                gc.collect()
         self._build(model, verb, feed)
         held += calls.data_on_device(feed)
         variables = tuple((id(v), v.trainable) for v in private.all_variables(model))
-        # A new model may lie at the addresses of one that has gone, so each gets a number.
-        number = self._numbers.setdefault(model, next(self._counter))
         data = tuple(steps.specs(feed.batch)), feed.whole_arrays
-        if session.is_new((verb, number, variables, data)):
+        if session.is_new((verb, self._numbers[model], variables, data)):
             call = Call(name, session.place(), steps.batch_size(feed.batch))
             with session.planning():
                 session.planner.add(calls.capture(model, verb, feed, call, session.target, held))

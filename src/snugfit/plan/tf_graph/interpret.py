@@ -237,7 +237,7 @@ class Interpreter:
             return shape  # type: ignore[return-value]
         largest = max(inputs, key=lambda value: math.prod(value.shape), default=None)
         most = math.prod(largest.shape) if largest else 1
-        if node.op != "Unique" and not node.op.startswith(("String", "Static", "Ragged")):
+        if node.op != "Unique" and not node.op.startswith(("String", "Static", "Ragged", "Lookup")):
             self.doubt(f"the shape of {node.op}", node.name)
         if shape is None:
             return largest.shape if largest else ()

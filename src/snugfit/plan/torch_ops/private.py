@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+BACKWARD_ENGINE = torch.autograd, "_engine_run_backward"
 without_modes = _disable_current_modes
 
 

@@ -106,6 +106,12 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[misc]
     def block_of(self, tensor: Any) -> Block | None:
         return self._live.get(private.storage_key(tensor.untyped_storage()))
 
+    def adopt(self, tensors: Iterable[Any]) -> None:
+        """Counts those that no operation made, such as weights mapped from a file."""
+        for tensor in filter(kernels.is_tensor, tensors):
+            if not self.block_of(tensor):
+                self._add(tensor, set(), is_hollow=False, on_device=False)
+
     def name_parameters(self, named: Iterable[tuple[Any, str]]) -> None:
         for tensor, layer in named:
             if kernels.is_tensor(tensor):

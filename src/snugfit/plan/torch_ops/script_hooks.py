@@ -13,8 +13,8 @@ from torch.optim.optimizer import (
 
 from snugfit.plan import loops
 from snugfit.plan.batch import Batching
+from snugfit.plan.capture import Alternative, Capture
 from snugfit.plan.ledger import Calling
-from snugfit.plan.planner import Alternative, Capture
 from snugfit.plan.session import OWN_LOOP, Session
 from snugfit.plan.torch_ops import kernels, private, what_ifs
 from snugfit.plan.torch_ops.loaders import Loaders
@@ -60,7 +60,7 @@ class _Loop:
         hooks.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         hooks.callback(register_optimizer_step_post_hook(self._after_update).remove)
         self._wrap(torch.nn.Module, "__call__", self._call)
-        self._wrap(torch.autograd, "backward", self._backward)
+        self._wrap(*private.BACKWARD_ENGINE, self._backward)
         self._wrap(torch.nn.Module, "register_parameter", self._register)
         hooks.enter_context(self.recorder.recording(self._names))
         hooks.enter_context(self.gpu)
@@ -108,9 +108,11 @@ class _Loop:
         self.session.guard.has_stand_ins = True
         register(*args, **kwargs)
 
-    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.recorder.backward_passes += 1
-        backward(*args, **kwargs)
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What a checkpoint runs again must take the same kernels as it did the first time."""
+        self.recorder.backward_passes += not self.recorder.is_paused
+        with self.gpu:
+            return backward(*args, **kwargs)
 
     def _call(self, call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
@@ -128,6 +130,7 @@ class _Loop:
             )
         if not self._weights[module]:
             return  # A loss, or a transform of the data.
+        recorder.adopt(module.parameters())
         recorder.name_parameters(
             (tensor, self._names.get(id(part), ""))
             for part in module.modules()

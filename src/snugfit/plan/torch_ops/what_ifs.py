@@ -12,8 +12,8 @@ import torch
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from snugfit.plan.batch import Batching
+from snugfit.plan.capture import Alternative
 from snugfit.plan.ledger import Calling, Hold, Tensor
-from snugfit.plan.planner import Alternative
 from snugfit.plan.target import Target
 from snugfit.plan.torch_ops import kernels, private
 from snugfit.plan.torch_ops.recorder import Recorder
