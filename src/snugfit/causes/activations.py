@@ -37,6 +37,10 @@ def activations(case: Case) -> Finding:
     )
     padding = incident.program.padding_bytes
     trains = incident.framework != "onnxruntime"
+    by_precision = scaling // 3  # Not half: some stay in float32, and casts add copies.
+    on_keras_3 = incident.framework == "tensorflow" and incident.dialect == "keras3"
+    # On TensorFlow, keras.remat can raise the peak, and it redraws dropout masks for the gradient.
+    can_recompute = trains and incident.language == "python" and not on_keras_3
     return Finding(
         Cause.ACTIVATIONS,
         summary,
@@ -54,11 +58,11 @@ def activations(case: Case) -> Finding:
             else None,
             _smaller_batch(case, scaling),
             snugfit_fit(case),
-            Fix(how("Use mixed precision", "half precision", incident), scaling // 2 or None, True)
+            Fix(how("Use mixed precision", "half precision", incident), by_precision or None, True)
             if trains and case.request.dtype not in ("float16", "bfloat16")
             else None,
             Fix(how("Recompute activations in the backward pass", "recompute", incident))
-            if trains and incident.language == "python"
+            if can_recompute
             else None,
             larger_card(case, expected, least) if least > case.asked or scaling else None,
         ],

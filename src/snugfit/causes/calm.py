@@ -2,6 +2,7 @@
 
 from snugfit.causes.case import Case, Finding
 from snugfit.causes.outside import library_had_room
+from snugfit.causes.pricing import snugfit_plan
 from snugfit.causes.settings import how, setting
 from snugfit.records.diagnosis import Cause, Fix
 from snugfit.records.incident import Sign
@@ -72,6 +73,7 @@ def unknown(case: Case) -> Finding:
             Cause.UNKNOWN,
             f"{what}, but this log can't tell what filled the memory.",
             (Sign.CARD_MEMORY, Sign.REQUEST, Sign.LIMIT, Sign.IN_USE, Sign.ERROR, Sign.PROGRESS),
+            [snugfit_plan(case)],
             ruled_out=_ruled_out(case),
             bring=bring,
         )

@@ -1,6 +1,8 @@
 """Asks each cause in turn, and sets out the first that answers."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from snugfit.causes import arrays, calm, contents, inside, no_gpu, outside
@@ -35,9 +37,9 @@ _MOST_EPISODES = 16
 
 def diagnose(incidents: Sequence[Incident]) -> Diagnosis:
     """The diagnosis of the first incident, with a line on each of the rest."""
+    incidents = incidents[: 1 + _MOST_EPISODES]
     incident = incidents[0]
-    case = Case(incident)
-    finding = _find(case)
+    case, finding = _judge(incident, incidents)
     users = [frame for frame in incident.frames if frame.is_users]
     return Diagnosis(
         finding.cause,
@@ -58,10 +60,50 @@ def diagnose(incidents: Sequence[Incident]) -> Diagnosis:
         layer=layer_of(incident),
         source_line=str(users[-1]) if users else None,
         process=incident.process,
-        others=tuple(map(_episode, incidents[1 : 1 + _MOST_EPISODES])),
+        others=tuple(_episode(other, incidents) for other in incidents[1:]),
         heap=incident.heap,
         timeline=incident.timeline,
     )
+
+
+def _judge(incident: Incident, incidents: Sequence[Incident]) -> tuple[Case, Finding]:
+    """Operations run side by side, and the first to be refused may say the least about the heap.
+
+    Where it can't tell, the same heap is read by the others' requests, which must all agree.
+    """
+    case = Case(incident)
+    finding = _find(case)
+    if finding.cause is not Cause.UNKNOWN:
+        return case, finding
+    readings = []
+    for sibling in incidents:
+        if sibling is not incident and _failed_together(incident, sibling):
+            other = Case(replace(incident, request=sibling.request, frames=sibling.frames))
+            if found := contents.contents(other):
+                readings.append((other, found, _first_word(sibling)))
+    if len({found.cause for _, found, _ in readings}) != 1:
+        return case, finding
+    other, found, said = readings[0]
+    where = f" (line {said.line})" if said else ""
+    found.notes.append(
+        f"The cause is told from another request that the same full pool refused{where}."
+    )
+    return other, found
+
+
+def _failed_together(one: Incident, other: Incident) -> bool:
+    mine, theirs = one.pool.in_use_bytes, other.pool.in_use_bytes
+    return (
+        (one.process, one.pool.name, one.steps_done, one.failed)
+        == (other.process, other.pool.name, other.steps_done, other.failed)
+        and mine is not None
+        and theirs is not None
+        and math.isclose(mine, theirs, rel_tol=0.05)
+    )
+
+
+def _first_word(incident: Incident) -> Evidence | None:
+    return incident.signs.get(Sign.REQUEST) or incident.signs.get(Sign.ERROR)
 
 
 def _find(case: Case) -> Finding:
@@ -129,13 +171,13 @@ def _shares(case: Case, finding: Finding) -> tuple[Share, ...]:
     return tuple(shares) if len(shares) > 1 else ()
 
 
-def _episode(incident: Incident) -> Episode:
-    said = incident.signs.get(Sign.REQUEST) or incident.signs.get(Sign.ERROR)
+def _episode(incident: Incident, incidents: Sequence[Incident]) -> Episode:
+    said = _first_word(incident)
     return Episode(
         said.line if said else None,
         incident.process,
         incident.pool.name,
         incident.request.bytes,
         incident.failed,
-        _find(Case(incident)).cause,
+        _judge(incident, incidents)[1].cause,
     )

@@ -5,6 +5,7 @@ import re
 
 from snugfit.causes.attribution import STATE
 from snugfit.causes.case import Case, Finding
+from snugfit.causes.earlier_models import proof_of_earlier_models, release
 from snugfit.causes.families import Family
 from snugfit.causes.pricing import larger_card
 from snugfit.causes.purpose import could_be_weight, is_copy_from_host, is_recurrent
@@ -164,20 +165,20 @@ def _is_scattered(case: Case) -> bool:
 
 
 def leak(case: Case) -> Finding | None:
-    if not case.refused or case.knows_owners or not (proof := _growth(case)):
+    if not case.refused or case.knows_owners:
+        return None
+    earlier_models = proof_of_earlier_models(case)
+    if not (proof := earlier_models or _growth(case)):
         return None
     incident = case.incident
     piled = [family for family in case.attribution.families if family.copies >= 4]
-    saves = sum(family.held - 3 * family.size for family in piled) or None
-    models = Fix(
-        how("Release each model before building the next", "release", incident).replace(",.", "."),
-        saves,
-    )
+    saves = sum(one.held - 3 * one.held // one.copies for one in piled) or None
+    models = release(case, saves)
     tensors = Fix(
         how("Keep plain values in lists, logs and running sums, not tensors", "detach", incident),
-        saves,
+        None if earlier_models else saves,
     )
-    rebuilds = case.purpose in STATE or _REBUILT.search(case.request.op or "")
+    rebuilds = earlier_models or case.purpose in STATE or _REBUILT.search(case.request.op or "")
     return Finding(
         Cause.LEAK,
         f"Memory piles up as the job goes on: {proof}.",

@@ -2,12 +2,14 @@
 
 from snugfit.causes.attribution import STATE
 from snugfit.causes.case import FIGURES, Case, Finding
+from snugfit.causes.earlier_models import hint_of_earlier_models, release
 from snugfit.causes.families import Family
 from snugfit.causes.pricing import larger_card, share, snugfit_fit, useless_settings
-from snugfit.causes.purpose import could_be_weight, optimizer_of
+from snugfit.causes.purpose import could_be_weight, in_backward_pass, optimizer_of
 from snugfit.causes.settings import how
 from snugfit.records.diagnosis import Cause, Fix
 from snugfit.records.heap import Kind
+from snugfit.records.incident import Sign
 from snugfit.records.sizes import format_size as size
 from snugfit.records.tensors import describe_tensor
 
@@ -29,7 +31,11 @@ def model_state(case: Case) -> Finding:
     hopeless = (floor > capacity * 0.97) if capacity and state else wants_state and not case.held
     if case.incident.is_prediction:
         hopeless = case.incident.largest_batch == 0
-    if case.knows_owners and (layer := _largest_layer(case)):
+    if hint := hint_of_earlier_models(case):
+        takes = f"take {share(case, Cause.MODEL_STATE)}" if state else "probably fill the memory"
+        summary = f"Weights and optimizer state {takes}. Some may be an earlier model's: {hint}."
+        hopeless = False
+    elif case.knows_owners and (layer := _largest_layer(case)):
         summary = layer
     elif case.purpose is None and not case.knows_owners and not case.incident.compiled:
         summary = f"Weights and optimizer state probably take {share(case, Cause.MODEL_STATE)}."
@@ -60,8 +66,9 @@ def model_state(case: Case) -> Finding:
     return Finding(
         Cause.MODEL_STATE,
         f"{summary} No batch size will fit." if hopeless else summary,
-        FIGURES,
+        (*FIGURES, Sign.PROGRESS) if hint else FIGURES,
         [
+            release(case) if hint else None,
             _narrow(case, top),
             _drop_slots(case, weights),
             larger_card(case, max(expected, int(least * 1.2)), least)
@@ -127,10 +134,25 @@ def _drop_slots(case: Case, weights: list[Family]) -> Fix | None:
     if case.knows_owners:
         saves = sum(holder.bytes for holder in case.holders if holder.kind is Kind.OPTIMIZER)
     elif optimizer:
-        saves = sum(f.size * min(optimizer[1], f.copies - 1) for f in weights)
+        saves = sum(_slot_bytes(case, family, optimizer[1]) for family in weights)
     elif case.purpose is Kind.WEIGHTS:
         return None  # It died before any optimizer was made.
     else:
-        saves = sum(family.size for family in weights if family.copies > 2)
+        saves = sum(_slot_bytes(case, f, _likely_slots(case, f)) for f in weights)
         action = action.replace("Use", "If it has momentum or other slots, use", 1)
-    return Fix(f"{action} That frees {size(saves)}." if saves else action, saves or None, True)
+    amount = size(saves) if optimizer or case.knows_owners else f"about {size(saves)}"
+    return Fix(f"{action} That frees {amount}." if saves else action, saves or None, True)
+
+
+def _likely_slots(case: Case, family: Family) -> int:
+    """The copies that are neither the weight nor its gradient, up to the usual two."""
+    is_being_made = case.purpose is Kind.GRADIENTS and case.attribution.is_request_sized(family)
+    in_forward_pass = case.purpose is Kind.ACTIVATIONS and not in_backward_pass(case.incident)
+    gradients = 0 if is_being_made or in_forward_pass else 1
+    return max(0, min(2, family.copies - 1 - gradients))
+
+
+def _slot_bytes(case: Case, family: Family, slots: int) -> int:
+    """Equal layers share a family, and each has its own slots."""
+    layers = family.copies // max(slots + 1, case.attribution.copies_per_weight or slots + 2)
+    return family.size * min(slots * max(1, layers), family.copies - 1)

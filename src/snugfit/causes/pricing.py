@@ -1,5 +1,7 @@
 """What a change would save, and what would be enough."""
 
+import re
+
 from snugfit.causes.case import Case
 from snugfit.causes.purpose import in_backward_pass
 from snugfit.devices.limits import smallest_card
@@ -53,6 +55,20 @@ def snugfit_fit(case: Case) -> Fix | None:
     if incident.dialect == "keras3":
         return Fix(f"{command}. `snugfit plan SCRIPT` gives exact figures first.")
     return Fix(f"On Keras 3 (TensorFlow 2.16 or later), {command}.")
+
+
+def snugfit_plan(case: Case) -> Fix | None:
+    incident = case.incident
+    uses_keras_3 = incident.dialect == "keras3" or any(
+        re.search(r"keras.src.backend.jax", frame.file) for frame in incident.frames
+    )
+    can_plan = uses_keras_3 or (incident.framework == "pytorch" and incident.dialect != "torch1")
+    if not can_plan or incident.language != "python" or incident.is_prediction:
+        return None
+    return Fix(
+        "Run `snugfit plan SCRIPT`, with --gpu NAME or --memory SIZE. It shows what a step's "
+        "memory is made of, and needs no new log."
+    )
 
 
 def share(case: Case, cause: Cause) -> str:

@@ -48,8 +48,7 @@ _SETTINGS: dict[str, dict[str, str]] = {
     },
     "recompute": {
         "tf1": "tf.contrib.layers.recompute_grad",
-        "keras3": "keras.remat",
-        "tensorflow": "tf.recompute_grad",
+        "tensorflow": "tf.recompute_grad, around blocks with no dropout",
         "jax": "jax.checkpoint",
         "pytorch": "torch.utils.checkpoint.checkpoint",
     },
