@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,6 +16,12 @@ from benchmarks.doomed import capped_environment
 
 SCRIPTS = Path(__file__).with_name("scripts")
 MIB = 1 << 20
+RESNET = """
+import keras, numpy as np
+model = keras.applications.ResNet50(weights=None)
+model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+model.fit(np.zeros((64, 224, 224, 3), "float32"), np.zeros(64), batch_size=32)
+"""
 
 
 def last_json(*command):
@@ -23,11 +30,30 @@ def last_json(*command):
 
 
 def runs_under(script, size):
-    """With TensorFlow's default threads. A pool with no room at all can hang it."""
-    environment = capped_environment(int(size) // MIB)
-    del environment["TF_NUM_INTEROP_THREADS"]
-    command = ["timeout", "45", sys.executable, script]
-    return not subprocess.run(command, env=environment, capture_output=True).returncode
+    """Twice each with TensorFlow's default threads and with one. A full pool can hang it."""
+    one_thread = capped_environment(int(size) // MIB)
+    default = {name: value for name, value in one_thread.items() if "INTEROP" not in name}
+    command = ["timeout", "60", sys.executable, script]
+    return not any(
+        subprocess.run(command, env=environment, capture_output=True).returncode
+        for environment in (one_thread, default) * 2
+    )
+
+
+def time_resnet():
+    def seconds(*words):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *words], capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        print(RESNET, file=script, flush=True)
+        for target in (("--device", "cpu"), ("--gpu", "T4")):
+            planning = ["-m", "snugfit", "plan", *target, script.name]
+            beyond = [seconds(*planning) - seconds("-c", "import keras") for _ in range(3)]
+            print(
+                f"ResNet-50, {' '.join(target)}: {statistics.median(beyond):.1f} s past the import"
+            )
 
 
 def measure(true_peak, script):
@@ -61,6 +87,8 @@ def main(true_peak, *scripts):
     errors = [measure(true_peak, Path(s)) for s in scripts or sorted(SCRIPTS.glob("*.py"))]
     for name, each in zip(("snugfit", "Peers"), zip(*errors, strict=True), strict=True):
         print(f"{name}: median {statistics.median(each):.1%}, worst {max(each):.1%}")
+    if not scripts:
+        time_resnet()
 
 
 if __name__ == "__main__":

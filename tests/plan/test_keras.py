@@ -9,6 +9,7 @@ import pytest
 
 MIB, GIB = 1 << 20, 1 << 30
 HAS_XLA = any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+ONE_THREAD = {"TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 FINE_TUNE = """
     import keras, numpy as np
@@ -246,8 +247,7 @@ def test_a_job_runs_in_the_pool_that_was_planned(plan):
     answer = plan(script, "--device", "cpu")
     peak = run_python(
         script,
-        TF_NUM_INTEROP_THREADS="1",
-        TF_ENABLE_ONEDNN_OPTS="0",
+        **ONE_THREAD,
         TF_CPU_ALLOCATOR_USE_BFC="true",
         TF_CPU_BFC_MEM_LIMIT_IN_MB=str(answer["required_bytes"] // MIB),
     )
@@ -266,9 +266,22 @@ def test_loops_that_start_alike_keep_their_own_lists(plan):
         model.fit(np.ones((2048, 40, 16), "float32"), np.ones(2048), 2048, verbose=0)
         print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
     """
-    settings = {"TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    peak = run_python(script, TF_CPU_ALLOCATOR_USE_BFC="true", **settings)
+    peak = run_python(script, TF_CPU_ALLOCATOR_USE_BFC="true", **ONE_THREAD)
     assert plan(script, "--device", "cpu")["peak_bytes"] == pytest.approx(int(peak), rel=0.15)
+
+
+def test_the_columns_of_a_3d_convolution_count(plan):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+
+        stack = keras.layers.Dense(8), keras.layers.Conv3D(8, 3, padding="same")
+        model = keras.Sequential([keras.Input((32, 32, 32, 1)), *stack])
+        model.compile("sgd", "mse")
+        model.fit(np.ones((16, 32, 32, 32, 1)), np.ones((16, 32, 32, 32, 1)), 16, verbose=0)
+        print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
+    """
+    peak = int(run_python(script, TF_CPU_ALLOCATOR_USE_BFC="true", **ONE_THREAD))
+    assert 0.7 * peak < plan(script, "--device", "cpu")["peak_bytes"] < 1.1 * peak
 
 
 def test_jax_on_the_cpu_sets_memory_aside_for_convolutions(plan):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,7 +28,9 @@ _WORTHWHILE = 0.95  # Of the peak before the parts were halved.
 
 
 def gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+    """Keras names the layer on one line, and gives the error, in bold, on the next."""
+    lines = [line for line in re.sub(r"\x1b\[\dm", "", str(error)).splitlines() if line.strip()]
+    return " ".join(lines[:2])[:300]
 
 
 class Choice(NamedTuple):
@@ -89,23 +92,22 @@ class Chooser:
     def _candidates(self, budget: int) -> Iterator[Remedies]:
         """Blocks cost no time, summed parts little, and a second forward pass about a third."""
         safety, kernels = self._examine(budget), self._kernels(budget)
+        may_recompute = self.verb == "train" and safety.may_recompute
         for is_mixed in (False, True) if "mixed-precision" in self.allowed else (False,):
             base = Remedies(kernels=kernels, is_mixed=is_mixed)
             yield from [base] if kernels or is_mixed else []
-            is_summed = safety.splitting is Splitting.SUMMED
-            smallest = None
-            if is_summed:
-                for base_in_parts in self._splits(base, budget):
-                    yield base_in_parts
-                    smallest = base_in_parts.part_size
-            if self.verb == "train" and safety.may_recompute:
+            splits = []
+            for split in self._splits(base, budget) if safety.splitting is Splitting.SUMMED else ():
+                yield split
+                splits.append(split)
+            if may_recompute:
                 yield from (replace(base, pieces=pieces) for pieces in self._pieces)
             if safety.splitting is Splitting.FORWARD:
                 yield from self._splits(
                     replace(base, splitting=Splitting.FORWARD, kernels=()), budget
                 )
-            if smallest and safety.may_recompute and self.verb == "train":
-                yield replace(base, part_size=smallest, pieces=self._pieces[0])
+            if (traced := list(filter(self._try, splits))) and may_recompute:
+                yield replace(min(traced, key=self._peak), pieces=self._pieces[0])
             if "batch-statistics" in self.allowed:
                 yield from self.unsafe_splits(base, budget)
 
@@ -116,13 +118,16 @@ class Chooser:
         relief = 2 * sum(4 * math.prod(kernel.weight.shape) for kernel in base.kernels)
         suggested = self.stock.largest_batch(rows, budget + relief)
         # Each part is planned, so very many are tried only once fewer have helped.
-        most, before = min(rows // 2, max(suggested, -(-rows // _FIRST_PARTS))), math.inf
+        first = most = min(rows // 2, max(suggested, -(-rows // _FIRST_PARTS)))
+        before = math.inf
         while most * _MOST_PARTS >= rows:
             size = next((n for n in range(most, most * 2 // 3, -1) if rows % n == 0), most)
             yield (split := replace(base, part_size=size))
             if not self._try(split) or (peak := self._peak(split)) > _WORTHWHILE * before:
-                return
+                break
             most, before = size // 2, peak
+        if first == 1 and rows >= 4:  # For a single sample, some kernels take more than for two.
+            yield replace(base, part_size=2)
 
     @cached_property
     def _holds(self) -> list[Hold]:

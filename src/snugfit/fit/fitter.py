@@ -154,18 +154,17 @@ class _Runner:
         return max(0, (in_use or 0) - own)
 
     def _adopt(self, chooser: Chooser, choice: Choice, budget: int, others: int) -> None:
-        settings = self.settings
-        self.needs = choice.sizing.required(budget)
-        lines = choice.remedies.describe()
+        self.needs, lines = choice.sizing.required(budget), []
+        heading = f"To stay within {size(self.settings.limit)}:"
         if not self._is_in_use(choice):
             self.remedies, self._functions = choice.remedies, {}
-            settings.before_remedies()
-        else:
-            lines = []
-        lines += [note for saved, note in settings.notes if lines or self.needs + saved > budget]
-        settings.notes.clear()
-        if lines:
-            step = _STEPS[self.verb]
+            self.settings.before_remedies()
+            lines = choice.remedies.describe()
             before, after = (size(n + others) for n in (chooser.stock.required(), self.needs))
-            heading = f"{step} step of {self.model.name} would need {before}. It now needs {after}:"
-            settings.say("\n".join([heading, *(f"  - {line}" for line in lines)]))
+            step = f"{_STEPS[self.verb]} step of {self.model.name}"
+            heading = f"{step} would need {before}. It now needs {after}:"
+        notes = self.settings.notes
+        lines += [note for saved, note in notes if lines or self.needs + saved > budget]
+        notes.clear()
+        if lines:
+            self.settings.say("\n".join([heading, *(f"  - {line}" for line in lines)]))

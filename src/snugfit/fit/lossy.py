@@ -47,7 +47,7 @@ def refusal(chooser: Chooser, best: Choice, limit: int, others: int) -> str:
             choice := _with(option, chooser, best.remedies, limit - others)
         ):
             needs = choice.sizing.required() + others
-            if needs < 0.97 * least:
+            if needs < 0.97 * least and choice.sizing.peak < 0.97 * best.sizing.peak:
                 outcome = "fits" if choice.fits else "still does not fit"
                 lines.append(
                     f"--allow {option} {effect}. It saves {size(least - needs)}, and {outcome}."

@@ -31,13 +31,23 @@ class Safety(NamedTuple):
 
 def examine(model: Any, batch: Any, trains: bool, most_rows: int) -> Safety:
     """`most_rows` is how many samples there is room to run forward at once."""
+    for count in dict.fromkeys((max(2, min(_SAMPLES, most_rows)), 2)):
+        try:
+            return _examine(model, batch, trains, count)
+        except Exception as error:
+            if not backend().is_out_of_memory(error):
+                raise
+    return Safety(Splitting.UNSAFE, "there is no room to try that on even two samples")
+
+
+def _examine(model: Any, batch: Any, trains: bool, count: int) -> Safety:
     batch = steps.map_specs(_as_tensor, batch)  # `train_on_batch` passes arrays as they are.
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     rows = rows_of(x)
     if any(tensor.shape[:1] != (rows,) for tensor in tensors_of(batch)[0]):
         return Safety(Splitting.UNSAFE, "its arrays differ in length")
-    count = max(2, min(rows, _SAMPLES, most_rows))
-    few, y, sample_weight = (_rows(nest, np.arange(count) % rows) for nest in (x, y, sample_weight))
+    count = min(rows, count)
+    few, y, sample_weight = (_rows(nest, np.arange(count)) for nest in (x, y, sample_weight))
     with private.probing(model) as scope:
         outputs = _forward(model, few, trains)
         changed = private.changed_statistics(model, scope)

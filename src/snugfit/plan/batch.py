@@ -4,7 +4,7 @@ A step is traced with a prime batch that divides no other dimension in the model
 dimension that it divides holds the batch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from snugfit.plan.ledger import Tensor, scaling
@@ -39,3 +39,11 @@ class Batching:
             side * self.real // self.traced if a in axes else side for a, side in enumerate(shape)
         )
         return Tensor(resize(self.real), owner._replace(shape=tuple(real)), resize)
+
+    def uneven_tensor(self, size: Callable[[float], int], owner: Owner) -> Tensor:
+        """`size` takes a batch as a multiple of the traced one."""
+
+        def resize(batch: int) -> int:
+            return size(batch / self.traced) or 1
+
+        return Tensor(resize(self.real), owner, resize)

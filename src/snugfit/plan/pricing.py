@@ -29,7 +29,8 @@ def of_alternatives(earlier: Sequence[Stage], capture: Capture, size: Size) -> I
         prefix = [] if instead_of else [s for s in earlier if not isinstance(s, Calling)]
         if id(original) not in baselines:
             before = size([*prefix, original], capture, False)
-            if is_steady := before.spread <= STEADY:  # So that like is compared with like.
+            least, most = before.peak_range
+            if is_steady := most <= STEADY * least:  # So that like is compared with like.
                 before = size([*prefix, original], capture, is_steady)
             baselines[id(original)] = is_steady, before.peak, before.required()
         is_steady, peak, required = baselines[id(original)]

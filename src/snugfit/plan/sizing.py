@@ -60,15 +60,9 @@ class Sizing:
 
     @property
     def peak_range(self) -> tuple[int, int]:
-        """Over the orders of operations that were tried."""
-        peaks = [ledger.peak for ledger in self.ledgers]
-        return min(peaks), max(peaks)
-
-    @property
-    def spread(self) -> float:
-        """The highest peak over the lowest, with one thread."""
+        """Over the orders of operations that were tried with one thread."""
         peaks = [ledger.peak for ledger in self.ledgers if ledger.threads.workers == 1]
-        return max(peaks) / max(1, min(peaks))
+        return min(peaks), max(peaks)
 
     @cached_property
     def workspace(self) -> int:

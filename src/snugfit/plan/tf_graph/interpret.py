@@ -191,6 +191,9 @@ class Interpreter:
             firing.operation.scratch = tuple(
                 self.tensor(*size, firing.layer, Kind.WORKSPACE) for size in sizes
             )
+            if not self.on_gpu and (size := kernels.volume_patches(node, inputs, outputs[0].shape)):
+                owner = Owner(Kind.WORKSPACE, firing.layer)
+                firing.operation.scratch = (self.batching.uneven_tensor(size, owner),)
             heavy = 20 if "Conv" in op or "MatMul" in op or op == "Einsum" else 1
             firing.operation.work = heavy * max(value.size for value in (*inputs, *outputs))
         return outputs

@@ -1,14 +1,20 @@
 """What TensorFlow's kernels do with memory beyond allocating their outputs."""
 
 import math
+import os
 import re
+import sys
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from snugfit.plan.tf_graph.values import Shape, Value
 
 _CONVOLUTION_WORKING_SET = 30 << 20
 _LEVEL_2_CACHE = 256 << 10
+_SC_LEVEL3_CACHE_SIZE = 194  # glibc's name, which Python lacks.
+_LEVEL_3_CACHE = os.sysconf(_SC_LEVEL3_CACHE_SIZE) if sys.platform == "linux" else 32 << 20
+_MOST_3D_OVERHEAD = 25
 
 
 def _names(text: str) -> frozenset[str]:
@@ -50,7 +56,7 @@ Sizes = list[tuple[Shape, Any]]  # Shapes with their types.
 def scratch(node: Any, inputs: list[Value], shape: Shape, on_gpu: bool) -> Sizes:
     """The temporaries that live while the node runs. On a GPU, cuDNN's are optional."""
     rule = _SCRATCH.get(node.op)
-    if rule is None or (on_gpu and node.op != "Einsum"):
+    if rule is None or (on_gpu and rule not in (_einsum, _reduction)):
         return []
     return rule(node, inputs, shape)
 
@@ -64,6 +70,35 @@ def _patches(kernel: Shape, gradient: Value, is_for_input: bool) -> Sizes:
     is_alone = is_for_input and work >= 2 * _LEVEL_2_CACHE
     images = 1 if is_alone else -(-_CONVOLUTION_WORKING_SET // max(work, 1))
     return [((images, pixels, depth), gradient.dtype)]
+
+
+def volume_patches(node: Any, inputs: list[Value], shape: Shape) -> Callable[[float], int] | None:
+    """The columns of a 3-D convolution's gradient, in bytes, when its batch is scaled.
+
+    They fill this machine's cache, unless that would dwarf the tensors. So they don't grow evenly.
+    """
+    if not node.op.startswith("Conv3DBackprop"):
+        return None
+    is_for_input, gradient = "Input" in node.op, inputs[2]
+    volume, kernel = (shape, inputs[1].shape) if is_for_input else (inputs[0].shape, shape)
+    points, depth, item = math.prod(gradient.shape[1:4]), math.prod(kernel[:4]), gradient.dtype.size
+    work = (points * depth + points * kernel[4] + depth * kernel[4]) * item
+
+    def size(scale: float) -> int:
+        is_alone = is_for_input and round(volume[0] * scale) == 1
+        columns = (1 if is_alone else -(-_LEVEL_3_CACHE // work)) * points * depth
+        tensors = (math.prod(volume) + math.prod(gradient.shape)) * scale + math.prod(kernel)
+        return int(columns * item) if columns // tensors <= _MOST_3D_OVERHEAD else 0
+
+    return size
+
+
+def _reduction(node: Any, inputs: list[Value], shape: Shape) -> Sizes:
+    """Past three runs of kept and reduced axes, it reorders a copy."""
+    data, axes = inputs
+    reduced = set() if axes.known is None else {a % (len(data.shape) or 1) for a in axes.known.flat}
+    runs = groupby(axis in reduced for axis, side in enumerate(data.shape) if side > 1)
+    return [(data.shape, data.dtype)] if len(list(runs)) > 3 else []
 
 
 def _einsum(node: Any, inputs: list[Value], shape: Shape) -> Sizes:
@@ -96,6 +131,7 @@ _SCRATCH: dict[str, Callable[[Any, list[Value], Shape], Sizes]] = {
     "Conv2DBackpropFilter": lambda _, inputs, shape: _patches(shape, inputs[2], False),
     "Conv2DBackpropInput": lambda _, inputs, __: _patches(inputs[1].shape, inputs[2], True),
     "Einsum": _einsum,
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Prod"), _reduction),
     "MaxPoolGrad": _pooling_indices,
     "FusedBatchNormGradV3": lambda _, inputs, shape: [(shape, inputs[0].dtype)],
 }
