@@ -93,7 +93,9 @@ def test_every_way_to_the_card_counts(plan):
     script = """
         import torch
 
-        net = torch.nn.Linear(16, 1).to(torch.accelerator.current_accelerator())
+        is_recent = hasattr(torch, "accelerator")
+        net = torch.nn.Linear(16, 1).to(torch.accelerator.current_accelerator() if is_recent else 0)
+        net.to(0)
         weight, size = next(net.parameters()), 2**24
         assert weight.is_cuda
         torch.cuda.Event(enable_timing=True).record()

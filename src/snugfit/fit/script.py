@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from snugfit.plan.script import check_script, run_script, when_imported
+from snugfit.plan.script import check_script, hooking, run_script, when_imported
 from snugfit.plan.target import Device
 from snugfit.records.errors import SnugfitError
 
@@ -37,13 +37,8 @@ def fit_script(
     say: Callable[[str], None],
 ) -> int:
     def install() -> None:
-        try:
+        with hooking("keras"):
             from snugfit.fit.install import fit_all, make_settings
-        except (ImportError, AttributeError) as error:
-            version = getattr(sys.modules["keras"], "__version__", "of this version")
-            raise SnugfitError(
-                f"Keras {version} can't be fitted ({error}). 3.16 is known to work."
-            ) from None
         fit_all(make_settings(memory, device, allowed, say))
 
     when_imported("keras", install)

@@ -13,7 +13,7 @@ from typing import NoReturn
 from snugfit.plan import loops, native_writers
 from snugfit.plan.guard import Guard
 from snugfit.plan.launch import ANSWER, REQUEST
-from snugfit.plan.script import is_own, is_users, run_script, when_imported
+from snugfit.plan.script import hooking, is_own, is_users, run_script, when_imported
 from snugfit.plan.session import Session
 from snugfit.records.errors import SnugfitError
 from snugfit.records.plan import Plan
@@ -34,8 +34,8 @@ class Child:
         self.session.guard.install()
         native_writers.cover(self.session.guard)
         loops.install()
-        when_imported("keras", lambda: self._hook("keras_jobs", "keras", "3.16"))
-        when_imported("torch", lambda: self._hook("torch_ops", "torch", "2.13"))
+        when_imported("keras", lambda: self._hook("keras_jobs", "keras"))
+        when_imported("torch", lambda: self._hook("torch_ops", "torch"))
         when_imported("tensorflow", self._pretend_gpu)
         when_imported(
             "tf_keras",
@@ -82,18 +82,13 @@ class Child:
             )
         return session.planner.plan(stopped)
 
-    def _hook(self, package: str, framework: str, tested: str) -> None:
+    def _hook(self, package: str, framework: str) -> None:
         try:
-            import_module(f"snugfit.plan.{package}.script_hooks").install(self.session)
-            gc.freeze()  # The framework's own objects never go, so collections can skip them.
-        except (ImportError, AttributeError) as error:
-            version = getattr(sys.modules[framework], "__version__", "this version")
-            self.end(
-                None,
-                SnugfitError(
-                    f"{framework} {version} can't be planned ({error}). {tested} is known to work."
-                ),
-            )
+            with hooking(framework):
+                import_module(f"snugfit.plan.{package}.script_hooks").install(self.session)
+        except SnugfitError as error:
+            self.end(None, error)
+        gc.freeze()  # The framework's own objects never go, so collections can skip them.
 
     def _pretend_gpu(self) -> None:
         import_module("snugfit.plan.tf_graph.pretend_gpu").answer_for_gpu(self.session.planner)

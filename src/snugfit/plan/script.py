@@ -4,15 +4,17 @@ import importlib.abc
 import importlib.util
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from snugfit.records.errors import InputError
+from snugfit.records.errors import InputError, SnugfitError
 from snugfit.records.incident import Frame
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
+_TESTED = {"keras": "3.8 to 3.16", "torch": "2.5 to 2.14"}
 
 
 def check_script(command: Sequence[str]) -> None:
@@ -36,6 +38,19 @@ def run_script(command: Sequence[str]) -> None:
         sys.argv = list(command)
         sys.path.insert(0, str(Path(command[0]).resolve().parent))
         runpy.run_path(command[0], run_name="__main__")
+
+
+@contextmanager
+def hooking(framework: str) -> Iterator[None]:
+    """Names the version, where a private part that the hooks need is not there."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        version = getattr(sys.modules[framework], "__version__", "")
+        raise SnugfitError(
+            f"{framework} {version} can't be followed ({error}). "
+            f"Versions from {_TESTED[framework]} are known to work."
+        ) from None
 
 
 def users_line() -> str | None:

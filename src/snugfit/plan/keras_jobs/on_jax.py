@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -16,8 +16,6 @@ from snugfit.plan.target import Target
 
 FRAMEWORK = "jax"
 COPIES_TO_INITIALIZE = 2  # Random bits, then the numbers.
-# The CPU's kernel library takes whole chains of layers, whose buffers XLA then does not count.
-_WITHOUT_CPU_LIBRARIES = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _CONVOLUTION_BUFFERS = 0.75  # Over eight models they added 8% to 73% to the temporaries.
 
 
@@ -83,6 +81,7 @@ def _convolves(layer: Any) -> bool:
 def _compile(
     model: Any, verb: Verb, batch: Any, target: Target, for_gpu: bool, size: int
 ) -> xla.Footprint:
+    private.note_shardings(model)
     groups = private.state_groups(model, verb)
     state = tuple([_abstract(variable) for variable in group] for group in groups)
     batch = steps.resized(batch, size)
@@ -98,17 +97,28 @@ def _compile(
         return xla.compile_stablehlo(
             traced.lower(lowering_platforms=("cuda",)).as_text(), target, inputs
         )
-    options = _WITHOUT_CPU_LIBRARIES if target.device == "gpu" else None
+    options = _without_cpu_libraries() if target.device == "gpu" else None
     stats = traced.lower().compile(options).memory_analysis()
     outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
     return xla.Footprint(inputs, stats.temp_size_in_bytes, outputs)
+
+
+@cache
+def _without_cpu_libraries() -> dict[str, str] | None:
+    """The CPU's kernel library takes whole chains of layers, whose buffers XLA does not count."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # This version has no such library.
+        return None
+    return options
 
 
 def _attention_for_the_cpu() -> Any:
     """JAX asks for a float16 product that only a GPU has. The bfloat16 one is of the same size."""
     presets = jax.lax.DotAlgorithmPreset
     same_size = SimpleNamespace(**presets.__members__ | {"F16_F16_F32": presets.BF16_BF16_F32})
-    return patch("jax._src.lax.DotAlgorithmPreset", same_size)  # Private. Tested with 0.10.
+    return patch("jax._src.lax.DotAlgorithmPreset", same_size, create=True)  # Private.
 
 
 def _abstract(array: Any) -> Any:

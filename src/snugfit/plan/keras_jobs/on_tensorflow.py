@@ -186,8 +186,7 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
     interpreter = Interpreter(
         arguments,
         {operation.name: operation for operation in graph.get_operations()},
-        {layer.name for layer in steps.layers_of(model) if not layer.name.endswith("_cell")}
-        - {model.name},
+        _layers_by_scope(model, graph),
         optimizer.name if optimizer else None,
         batching,
         target.device == "gpu",
@@ -208,6 +207,15 @@ def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target
         cudnn = [layer.name for layer in steps.layers_of(model) if _takes_cudnn(layer)]
         doubts += [f"cuDNN's own buffers in {name}" for name in cudnn]
     return Traced(flow, "Keras on TensorFlow, as a graph", doubts)
+
+
+def _layers_by_scope(model: Any, graph: Any) -> dict[str, str]:
+    names = {layer.name for layer in steps.layers_of(model)[1:] if not layer.name.endswith("_cell")}
+    scopes = {scope for node in graph.get_operations() for scope in node.name.split("/")[:-1]}
+    if model.name in scopes or f"{model.name}_1" not in scopes:
+        return {name: name for name in names}
+    # Some versions of Keras open each scope twice, so that TensorFlow adds a number to it.
+    return {f"{name}_{number}": name for name in names for number in range(1, 10)}
 
 
 def _compile(step: Callable[[Any], Any], batch: Any, target: Target, size: int) -> xla.Footprint:

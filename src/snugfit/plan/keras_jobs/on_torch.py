@@ -27,8 +27,8 @@ def gpu_pool() -> int | None:
     if not torch.cuda.is_available():
         return None
     free, total = torch.cuda.mem_get_info()
-    allowed = total * torch.cuda.get_per_process_memory_fraction()
-    return int(min(allowed, free + torch.cuda.memory_reserved()))
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()  # From 2.6.
+    return int(min(total * fraction, free + torch.cuda.memory_reserved()))
 
 
 def checkpoint(function: Callable[..., list[Any]], tensors: list[Any]) -> list[Any]:

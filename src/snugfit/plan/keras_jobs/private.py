@@ -1,4 +1,4 @@
-"""Every use of Keras's private API. Tested with 3.16."""
+"""Every use of Keras's private API. Tested with 3.8 and 3.16."""
 
 import copy
 import math
@@ -13,8 +13,7 @@ from unittest.mock import patch
 import keras
 import numpy as np
 from keras.src import backend
-from keras.src.backend.common import global_state, masking
-from keras.src.backend.common.autocast_scope import AutocastScope
+from keras.src.backend.common import AutocastScope, global_state, masking
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses.loss import unscale_loss_for_distribution
 from keras.src.trainers import data_adapters
@@ -317,6 +316,11 @@ def stock_function(model: Any, verb: str) -> Any:
 def of_first_replica(model: Any, batch: Any) -> Any:
     strategy = strategy_of(model)
     return strategy.experimental_local_results(batch)[0] if strategy else batch
+
+
+def note_shardings(model: Any) -> None:
+    """A step on JAX reads them in some versions, and Keras's loop is what sets them."""
+    getattr(model, "_record_training_state_sharding_spec", lambda: None)()
 
 
 def state_groups(model: Any, verb: str) -> list[list[Any]]:

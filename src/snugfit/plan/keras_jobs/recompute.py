@@ -102,7 +102,12 @@ def _cut(
     ]
 
 
-def _run_graph(graph: Any, stretches: list[tuple[list[Any], bool]], inputs: Any) -> Any:
+def _run_graph(
+    graph: Any,
+    stretches: list[tuple[list[Any], bool]],
+    inputs: Any,
+    operation_fn: Callable[[Any], Any] = lambda operation: operation,
+) -> Any:
     tensors = {id(x): y for x, y in zip(graph.inputs, keras.tree.flatten(inputs), strict=True)}
     for number, (nodes, is_recomputed) in enumerate(stretches):
         later = [
@@ -112,18 +117,20 @@ def _run_graph(graph: Any, stretches: list[tuple[list[Any], bool]], inputs: Any)
         given = {
             id(t): tensors[id(t)] for node in nodes for t in node.input_tensors if id(t) in tensors
         }
-        run = partial(_run_nodes, nodes, needed)
+        run = partial(_run_nodes, nodes, needed, operation_fn)
         layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
         tensors |= checkpointed(run, layers, given) if is_recomputed and layers else run(given)
         tensors = {key: tensor for key, tensor in tensors.items() if key in needed}
     return private.pack_outputs(graph, [tensors[id(output)] for output in graph.outputs])
 
 
-def _run_nodes(nodes: list[Any], needed: set[int], given: dict[int, Any]) -> dict[int, Any]:
+def _run_nodes(
+    nodes: list[Any], needed: set[int], operation_fn: Callable[[Any], Any], given: dict[int, Any]
+) -> dict[int, Any]:
     tensors = dict(given)
     for node in nodes:
         args, kwargs = node.arguments.fill_in(tensors)
-        outputs = keras.tree.flatten(node.operation(*args, **kwargs))
+        outputs = keras.tree.flatten(operation_fn(node.operation)(*args, **kwargs))
         tensors.update(zip(map(id, node.outputs), outputs, strict=True))
     return {key: tensor for key, tensor in tensors.items() if key in needed and key not in given}
 

@@ -32,7 +32,7 @@ _PASSES_ON |= {"Assign", "AssignAdd", "DestroyTemporaryVariable"}  # A sum made 
 class Interpreter:
     arguments: list[tuple[Shape, Any, Hashable]]  # A variable has a key.
     traced_shapes: dict[str, Any]  # By node, before optimising. They know what a script asserts.
-    layers: set[str]
+    layers: dict[str, str]  # By scope.
     optimizer: str | None
     batching: Batching
     on_gpu: bool
@@ -108,7 +108,7 @@ class Interpreter:
                 elements.items[index] = maker.new(elements.shape, elements.dtype)
 
     def doubt(self, what: str, where: str) -> None:
-        named = (part for part in reversed(where.split("/")) if part in self.layers)
+        named = (self.layers[part] for part in reversed(where.split("/")) if part in self.layers)
         is_update = self.optimizer and f"{self.optimizer}/" in where
         layer = next(named, "the optimizer" if is_update else where)
         self.doubts[f"{what} in {layer}"] = None
@@ -125,7 +125,7 @@ class Interpreter:
 
     def _facts_of(self, node: Any) -> tuple[Hashable, str, Kind]:
         scopes = node.name.split("/")
-        layer = next((scope for scope in reversed(scopes) if scope in self.layers), "")
+        layer = next((self.layers[scope] for scope in reversed(scopes) if scope in self.layers), "")
         kind = Kind.ACTIVATIONS
         if self.optimizer and any(scope.startswith(self.optimizer) for scope in scopes[:3]):
             kind = Kind.OPTIMIZER

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+import tensorflow as tf
+
 from snugfit.plan.tf_graph.values import Shape, Value
 
 _CONVOLUTION_WORKING_SET = 30 << 20
@@ -121,6 +123,12 @@ def _einsum(node: Any, inputs: list[Value], shape: Shape) -> Sizes:
     return copies if in_order else [*copies, (shape, inputs[0].dtype)]
 
 
+def _widened_product(node: Any, inputs: list[Value], shape: Shape) -> Sizes:
+    """The CPU multiplies 16-bit floats in float32 copies."""
+    is_narrow = inputs[0].dtype in (tf.bfloat16, tf.float16)
+    return [(one, tf.float32) for one in (inputs[0].shape, inputs[1].shape, shape) if is_narrow]
+
+
 def _pooling_indices(node: Any, inputs: list[Value], shape: Shape) -> Sizes:
     """It pools again, to find where each maximum was, in 64 bits."""
     pooled = inputs[1]
@@ -131,6 +139,7 @@ _SCRATCH: dict[str, Callable[[Any, list[Value], Shape], Sizes]] = {
     "Conv2DBackpropFilter": lambda _, inputs, shape: _patches(shape, inputs[2], False),
     "Conv2DBackpropInput": lambda _, inputs, __: _patches(inputs[1].shape, inputs[2], True),
     "Einsum": _einsum,
+    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3"), _widened_product),
     **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Prod"), _reduction),
     "MaxPoolGrad": _pooling_indices,
     "FusedBatchNormGradV3": lambda _, inputs, shape: [(shape, inputs[0].dtype)],

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. Tested with 2.22."""
+"""Every use of TensorFlow's private API. Tested with 2.18 and 2.22."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress

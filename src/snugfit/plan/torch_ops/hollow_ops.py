@@ -41,7 +41,7 @@ class Shapes:
 
     def outline(self, operation: Any, leaves: list[Any], nest: Any) -> tuple[list[Any], Any] | None:
         """The result's leaves and nesting, or None where they depend on the data."""
-        question = (operation, nest, *map(_signature, leaves))
+        question = (operation, repr(nest), *map(_signature, leaves))
         if question not in self._answers:
             self._answers[question] = _ask(operation, leaves, nest)
         return self._answers[question]

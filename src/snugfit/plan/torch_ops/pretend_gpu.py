@@ -30,12 +30,12 @@ def _is_cuda(device: Any) -> bool:
     return is_named or type(device) is int or device is _CARD
 
 
-class _Event:
+class _Event(torch.cuda.Event):  # type: ignore[misc]
     """A timer that never waits."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.record = self.synchronize = self.wait = lambda *args, **kwargs: None
-        self.elapsed_time = lambda end: 1.0
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        methods = dict.fromkeys(("record", "synchronize", "wait"), lambda *args, **kwargs: None)
+        return SimpleNamespace(**methods, elapsed_time=lambda end: 1.0)
 
 
 class _OldType:
@@ -63,6 +63,8 @@ class PretendGpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if name == "__get__" and self.on_gpu and is_users(sys._getframe(1).f_code.co_filename):
             return self._attribute(function, args[0])
+        if name == "_parse_to" and args and type(args[0]) is int:  # As from module.to(rank).
+            args = ("cuda", *args[1:])
         if name in ("cuda", "cpu"):
             return self._move(args[0], name == "cuda")
         if name == "type" and args[1:] and isinstance(args[1], _OldType):
@@ -170,7 +172,7 @@ def answer_for_cuda(gpu: PretendGpu) -> None:
     for function, answer in answers.items():
         setattr(torch.cuda, function, _for_users(getattr(torch.cuda, function), answer))
     answers["current_accelerator"] = torch.device("cuda") if on_gpu else None
-    for function in answers.keys() & vars(torch.accelerator).keys():
+    for function in answers.keys() & set(dir(getattr(torch, "accelerator", None))):  # From 2.6.
         original = getattr(torch.accelerator, function)
         setattr(torch.accelerator, function, _for_users(original, answers[function]))
     for old_type in _OLD_TYPES:

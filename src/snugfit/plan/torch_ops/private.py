@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. Tested with 2.13."""
+"""Every use of PyTorch's private API. Tested with 2.5, 2.13 and 2.14."""
 
 from importlib import import_module
 from typing import Any
