@@ -40,9 +40,11 @@ def check_commands(block, cli):
         done = cli(*words, stdin=Path(source).read_bytes() if source else b"")
         if words[0] == "run":  # It speaks on standard error, and passes on the job's code.
             assert f"exit code {done.returncode} " in shown, line
+        elif words[0] == "fit":
+            assert done.returncode == 0, done.stderr
         else:
             assert (done.returncode, done.stderr) == (int("does not fit" in shown), ""), line
-        assert_shows(shown, done.stdout + done.stderr)
+        assert_shows(shown, done.stderr if words[0] == "fit" else done.stdout + done.stderr)
 
 
 def check_usage(text):
@@ -59,6 +61,8 @@ def check_usage(text):
         "explain.md",
         "allocator.md",
         "arrays.md",
+        "plan.md",
+        "fit.md",
         pytest.param("run.md", marks=WITHOUT_A_DRIVER),
         pytest.param("doctor.md", marks=WITHOUT_A_DRIVER),
     ],

@@ -109,7 +109,9 @@ def _narrow(case: Case, top: Family | None) -> Fix:
         )
         return Fix(f"{advice}, and its copies take {size(top.held // 4)}.", top.held * 3 // 4, True)
     rows, units = shape
-    copies = (top.copies if top else 0) + 1
+    owners = [chunk.owner for chunk in case.incident.heap.chunks] if case.knows_owners else []
+    known = sum(bool(one and (one.name, one.shape) == (case.request.op, shape)) for one in owners)
+    copies = (top.copies if top else known) + 1
     held = copies * case.asked
     if rows >= 16 * units:
         advice = f"Shrink that layer's {rows} rows: pool before the Flatten, or cut the vocabulary."

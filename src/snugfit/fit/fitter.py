@@ -11,11 +11,11 @@ from snugfit.fit import lossy, room
 from snugfit.fit.backends import backend
 from snugfit.fit.choose import Choice, Chooser, gist
 from snugfit.fit.remedies import Remedies
-from snugfit.plan.garbage import collecting_later
 from snugfit.plan.keras_jobs import live, private, steps
 from snugfit.plan.keras_jobs.steps import Verb
 from snugfit.plan.target import Target
 from snugfit.records.errors import DoesNotFit, SnugfitError
+from snugfit.records.garbage import collecting_later
 from snugfit.records.sizes import format_size as size
 
 _STEPS = {"train": "A training", "test": "An evaluation", "predict": "A prediction"}

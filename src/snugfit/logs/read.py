@@ -1,8 +1,6 @@
 """The way in: any input, to its Incidents. The first fatal one leads."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from snugfit.logs.files import as_utf8, naming, read_blocks, whole, whole_lines
@@ -14,6 +12,7 @@ from snugfit.logs.snapshot import is_pickle, read_snapshot
 from snugfit.logs.story import Story
 from snugfit.logs.unwrap import unwrap
 from snugfit.records.errors import InputError
+from snugfit.records.garbage import collecting_later
 from snugfit.records.incident import Incident
 from snugfit.records.sizes import MIB
 
@@ -29,19 +28,7 @@ def read_text(text: str | bytes) -> list[Incident]:
         return read_stream(content[at : at + MIB // 2] for at in range(0, len(content), MIB // 2))
 
 
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Reading makes millions of records and no cycles, and collecting would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@uncollected()
+@collecting_later()
 def read_stream(blocks: Iterable[bytes]) -> list[Incident]:
     blocks = iter(blocks)
     head = next(blocks, b"")

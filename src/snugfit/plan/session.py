@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from snugfit.plan.garbage import collecting_later
 from snugfit.plan.guard import Guard
 from snugfit.plan.ledger import Stage
 from snugfit.plan.planner import Planner
 from snugfit.plan.script import users_line
 from snugfit.plan.target import Target
+from snugfit.records.garbage import collecting_later
 
 MOST_CALLS = 30
 MOST_REPEATS = 300

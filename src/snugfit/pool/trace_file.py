@@ -6,15 +6,15 @@ from itertools import chain
 from pathlib import Path
 
 from snugfit.logs.files import as_utf8, naming, read_blocks, whole, whole_lines
-from snugfit.logs.read import uncollected
 from snugfit.logs.snapshot import is_pickle, read_snapshot_trace
 from snugfit.pool.core import LARGEST_SIZE
 from snugfit.records.errors import InputError
+from snugfit.records.garbage import collecting_later
 from snugfit.records.sizes import format_size
 from snugfit.records.trace import Trace
 
 
-@uncollected()
+@collecting_later()
 def read_trace(path: str | Path) -> Trace:
     """A trace file, or the history in a PyTorch memory snapshot."""
     with naming(path):

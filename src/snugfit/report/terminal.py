@@ -56,6 +56,8 @@ def columns(
 ) -> RenderableType:
     """Aligned cells with no rules. The columns numbered in `right` hold figures."""
     cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    while cells and not any(row[-1:] and row[-1] for row in cells) and any(cells):
+        cells = [row[:-1] for row in cells]  # An empty column would make the others wrap.
     table = Table.grid(padding=(0, 2))
     for number in range(max(map(len, cells), default=0)):
         is_figure = number in right

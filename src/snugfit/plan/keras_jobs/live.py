@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import keras
 
-from snugfit.plan.garbage import collecting_later
 from snugfit.plan.keras_jobs import calls, private, steps
 from snugfit.plan.keras_jobs.hollowing import initializing_hollow
 from snugfit.plan.keras_jobs.steps import Spec
@@ -16,6 +15,7 @@ from snugfit.plan.ledger import Hold
 from snugfit.plan.planner import Planner
 from snugfit.plan.target import Target
 from snugfit.records.errors import InputError
+from snugfit.records.garbage import collecting_later
 from snugfit.records.heap import Kind
 from snugfit.records.plan import Call, Plan
 

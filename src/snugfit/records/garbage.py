@@ -1,4 +1,4 @@
-"""Tracing makes millions of objects and few cycles, so collections during it only cost time."""
+"""Reading and tracing make millions of records and few cycles, so collecting only costs time."""
 
 import gc
 from collections.abc import Iterator
