@@ -20,7 +20,16 @@ from benchmarks.doomed import capped_environment
 from benchmarks.plan import MIB, last_json
 
 SCRIPT = Path(__file__).with_name("fit_jobs.py")
-SHARES = {"attention": 1 / 3, "convolutions": 1 / 3, "kernel": 0.7, "batch_norm": 0.6}
+SHARES = {
+    "attention": 1 / 3,
+    "convolutions": 1 / 3,
+    "kernel": 0.7,
+    "batch_norm": 0.6,
+    "mixer": 1 / 3,
+    "sequences": 1 / 3,
+    "flat": 0.7,
+    "separable": 0.6,
+}
 POOL_OVER_PEAK = 1.2
 ROUNDS = 5
 

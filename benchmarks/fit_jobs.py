@@ -39,6 +39,35 @@ def batch_norm():
     return inputs, layers.GlobalAveragePooling2D()(x), 64
 
 
+def mixer():
+    x = inputs = keras.Input((96, 80))
+    for _ in range(4):
+        x = x + layers.Dense(80)(layers.Dense(320, "gelu")(layers.LayerNormalization()(x)))
+    return inputs, layers.GlobalMaxPooling1D()(x), 150
+
+
+def sequences():
+    inputs = keras.Input((120, 24))
+    x = layers.LSTM(64, return_sequences=True)(inputs)
+    return inputs, layers.GRU(64)(x), 384
+
+
+def flat():
+    inputs = keras.Input((48, 48, 3))
+    x = layers.Flatten()(layers.Conv2D(16, 3, activation="relu")(inputs))
+    return inputs, layers.Dense(1100, "relu")(x), 16
+
+
+def separable():
+    inputs = keras.Input((48, 48, 3))
+    x = layers.Conv2D(24, 3, padding="same")(inputs)
+    for n in (24, 24, 24, 48, 48, 48, 48):
+        x = layers.Activation("swish")(
+            layers.BatchNormalization()(layers.Conv2D(n, 3, padding="same")(x))
+        )
+    return inputs, layers.GlobalAveragePooling2D()(x), 40
+
+
 def build(job, mode, accumulation=None):
     """A compiled model and one batch."""
     inputs, features, rows = globals()[job]()
