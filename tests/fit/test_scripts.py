@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 
+from snugfit.devices.nvml import visible_cards
+
 START = """
 import sys
 import keras
@@ -235,6 +237,14 @@ def test_a_larger_batch_is_recomputed_in_other_pieces(job):
     done = job.fitted(8192, "--memory", "72MiB")
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("activations are recomputed") == 2
+
+
+@pytest.mark.skipif(bool(visible_cards()), reason="there is a GPU")
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(job, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    done = job(NORMALISED).fitted(200, "--device", "gpu")
+    assert done.returncode == 2
+    assert "sees no GPU" in done.stderr
 
 
 def test_a_plain_pytorch_script_gets_advice(cli, tmp_path):

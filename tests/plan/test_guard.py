@@ -120,7 +120,7 @@ def test_torch_may_cache_data_but_not_save_a_model(plan, precious):
 
 def test_keras_runs_no_callbacks_and_stops_at_a_save(plan, precious):
     script = """
-        import h5py, keras, numpy as np, tensorflow as tf
+        import h5py, keras, sys, numpy as np, tensorflow as tf
 
         with h5py.File("data.h5", "w") as file:
             file["x"] = np.ones((64, 8), "float32")
@@ -140,10 +140,13 @@ def test_keras_runs_no_callbacks_and_stops_at_a_save(plan, precious):
         ]
         history = model.fit(data, epochs=3, callbacks=callbacks)
         np.save("losses.npy", history.history["loss"])
-        model.save("best.keras")
+        from tensorflow.keras.models import save_model
+        save_model(model, "best.keras") if sys.argv[1:] else model.save("best.keras")
     """
     answer = plan(script, "--memory", "1GiB")
-    assert "train.py:21, where it calls Model.save" in answer["stopped"]
+    assert "train.py:22, where it calls Model.save" in answer["stopped"]
+    answer = plan(script, "--memory", "1GiB", arguments=["as a function"])
+    assert "train.py:22, where it calls save_model" in answer["stopped"]
 
 
 @pytest.mark.parametrize("connects_early", [False, True])

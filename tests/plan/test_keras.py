@@ -113,7 +113,8 @@ def test_models_that_are_never_freed_are_a_leak_and_a_checkpoint_can_be_loaded(p
             model = keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2048)])
             model.compile("adam", "mse", jit_compile=False)
             model.fit(x, x, callbacks=[keras.callbacks.ModelCheckpoint("best{epoch:02d}.keras")])
-        keras.models.load_model("best01.keras").evaluate(x, x)
+        from tensorflow.keras.models import load_model
+        load_model("best01.keras").evaluate(x, x)
     """
     answer = plan(script, "--memory", "190MiB")
     assert (answer["stopped"], answer["diagnosis"]["cause"]) == (None, "leak")

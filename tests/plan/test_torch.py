@@ -173,3 +173,33 @@ def test_mapped_weights_count_and_a_checkpoint_may_hold_dropout(plan):
     answer = plan(script, "--gpu", "T4")
     assert answer["stopped"] is None
     assert answer["by_kind"]["weights"] == pytest.approx(4 * 4096**2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("loop", "condition"),
+    [
+        ("turn in range(300)", "turn == 70"),
+        ("turn in range(1000)", "turn % 20 == 0 and turn and loss.item() < 1e9"),
+        ("turn, _ in enumerate(DataLoader(range(999)), start=1)", "turn % every == 0"),
+        ("_, turn in zip('abc', (1, 1, 2))", "turn > 1"),
+    ],
+)
+def test_a_turn_that_a_loop_singles_out_is_taken(plan, loop, condition):
+    script = f"""
+        import torch
+        from torch.utils.data import DataLoader
+
+        net, every = torch.nn.Linear(64, 1024).cuda(), 250
+        optimizer = torch.optim.SGD(net.parameters())
+        for warm_up in range(100):
+            net(torch.ones(8, 64).cuda()).sum().backward()
+            optimizer.step()
+        for {loop}:
+            (loss := net(torch.ones(8, 64).cuda()).sum()).backward()
+            optimizer.step()
+            if {condition}:
+                net(torch.ones(2**16, 64).cuda())
+    """
+    answer = plan(script, "--gpu", "T4")
+    assert answer["peak_bytes"] > 2**16 * 1024 * 4
+    assert "skipped in the loop at train.py:6" in answer["caveats"][-1]

@@ -60,6 +60,7 @@ def keep_pool(settings: Settings) -> None:
 
 def fit_one(model: Any, settings: Settings) -> None:
     gc.collect()  # Models that the script has dropped hold their memory until then.
+    _ = settings.target  # A bad setting is an error here, rather than a step that can't be planned.
     attach(model, settings)
     optimizer = private.updating_optimizer(model)
     if "leaner-optimizer" in settings.allowed and optimizer and not optimizer.built:

@@ -78,7 +78,8 @@ class Child:
         if error:
             last = traceback.format_exception_only(error)[-1].strip()[:200]
             stopped = (
-                f"where the script failed, perhaps for the stand-in results that it got ({last})"
+                "where the script failed, perhaps for its stand-in results or shortened loops "
+                f"({last})"
             )
         return session.planner.plan(stopped)
 

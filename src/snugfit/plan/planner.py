@@ -29,6 +29,7 @@ class Planner:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.growth = False  # Whether the script asked for a growing pool.
+        self.notes: list[str] = []  # Caveats that don't widen the range.
         self.stages: list[Stage] = []
         self.captures: list[Capture] = []
         self._worst_rise = 0
@@ -147,7 +148,7 @@ class Planner:
             xla.ROUGH if any(capture.is_rough for capture in self.captures) else "",
             f"The range is wider for {'; '.join(doubts[:MOST_DOUBTS])}{more}." if doubts else "",
         ]
-        return tuple(filter(None, caveats))
+        return tuple(filter(None, caveats + self.notes))
 
     def _diagnose(
         self, sizing: Sizing, limit: int, worst: Call, most: int | None, what_ifs: Sequence[WhatIf]

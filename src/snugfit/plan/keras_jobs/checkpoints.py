@@ -7,13 +7,14 @@ from typing import Any
 
 import keras
 
+from snugfit.plan.keras_jobs import private
+
 
 class Checkpoints:
     def __init__(self) -> None:
         self._configs: dict[str, Any] = {}  # By the pattern of their paths.
         self._load = keras.saving.load_model
-        for module in (keras.saving, keras.models):
-            module.load_model = self._load_model
+        private.replace_everywhere("load_model", self._load_model)
 
     def note(self, model: Any, callbacks: Any) -> None:
         for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:

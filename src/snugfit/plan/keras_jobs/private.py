@@ -16,6 +16,7 @@ from keras.src import backend
 from keras.src.backend.common import AutocastScope, global_state, masking
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.losses.loss import unscale_loss_for_distribution
+from keras.src.saving import saving_api
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.utils import file_utils
@@ -27,12 +28,15 @@ train_validation_split = array_slicing.train_validation_split
 FILE_UTILS = file_utils
 APPLY_GRADIENTS = "_backend_apply_gradients"
 GRAPH_RUNNER = "_run_through_graph"
-SAVERS = [
-    (keras.saving, "save_model"),
-    (keras.saving, "save_weights"),
-    (keras.models, "save_model"),
-]
 get_keras_mask, set_keras_mask = masking.get_keras_mask, masking.set_keras_mask
+
+
+def replace_everywhere(name: str, replacement: Callable[..., Any]) -> None:
+    """A function for saving or loading. `tensorflow.keras` has its own copies of the modules."""
+    original = getattr(saving_api, name)
+    for path, module in list(sys.modules.items()):
+        if "keras" in path.split(".") and vars(module).get(name) is original:
+            setattr(module, name, replacement)
 
 
 def hollow_array(shape: tuple[int, ...], dtype: str) -> Any:

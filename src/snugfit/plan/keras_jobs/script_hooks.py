@@ -40,8 +40,8 @@ def install(session: Session) -> None:
         setattr(keras.Model, name, _replacing(getattr(keras.Model, name), getattr(stand_ins, name)))
     for name in ("save", "save_weights", "export"):
         setattr(keras.Model, name, session.guard.stopper(f"Model.{name}"))
-    for module, name in private.SAVERS:
-        setattr(module, name, session.guard.stopper(name))
+    for name in ("save_model", "save_weights"):
+        private.replace_everywhere(name, session.guard.stopper(name))
     _skip_loading_weights()
     _stop_at_own_loop(stand_ins)
 

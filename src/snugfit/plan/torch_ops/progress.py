@@ -1,15 +1,19 @@
 """Notices when a training loop has nothing new to show, and moves the script on."""
 
+import math
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from snugfit.plan.loops import Loop
 from snugfit.plan.session import MOST_SECONDS, Session
 from snugfit.plan.torch_ops.recorder import Recorder
 
 _QUIET_STEPS = 12
-_MOST_QUIET_STEPS, _MOST_QUIET_CALLS, _MOST_STEPS = 40, 200, 200
-_FEW_CHOICES = 10  # So short a list holds settings to go through, rather than batches.
+_MOST_QUIET_STEPS, _MOST_QUIET_CALLS, _MOST_STEPS = 60, 200, 200
+_FEW_TURNS = 10  # So short a loop goes through stages or settings, rather than batches.
+_MOST_TURNS = 200_000
 
 
 class Progress:
@@ -17,6 +21,7 @@ class Progress:
 
     def __init__(self, session: Session, recorder: Recorder) -> None:
         self.session, self.recorder = session, recorder
+        self.cut_loops: dict[str, None] = {}  # Their places.
         self._phases: set[Hashable] = set()
         self._largest_input = 0
         self._news = (0, 0)  # The steps and the calls that there had been at the last.
@@ -41,22 +46,53 @@ class Progress:
                 f"it had taken {recorder.steps} steps, so what follows that loop is not counted"
             )
 
-    def follow(self, items: Iterable[Any]) -> Iterable[Any]:
-        is_few = isinstance(items, list | tuple) and len(items) <= _FEW_CHOICES
-        return items if is_few or self.recorder.layers else self._cut_short(items)
+    def follow(self, loop: Loop) -> Iterable[Any]:
+        is_few = (_length(loop.items) or math.inf) <= _FEW_TURNS
+        return loop.turns() if is_few or self.recorder.layers else self._cut_short(loop)
 
-    def _cut_short(self, items: Iterable[Any]) -> Iterator[Any]:
-        """A range ends on its last turn, in which scripts tend to validate."""
-        for item in items:
-            steps, news = self.recorder.steps, self._news
+    def _cut_short(self, loop: Loop) -> Iterator[Any]:
+        recorder, first_step = self.recorder, self.recorder.steps
+        numbers, taken, item = _numbers(loop), 0, None
+        least = 1 if numbers or loop.place in self.cut_loops else _FEW_TURNS
+        for item in loop.turns():
+            steps, news = recorder.steps, self._news
             yield item
-            is_repeat = self.recorder.steps > steps and self._news == news
-            if is_repeat and self._quiet_steps >= _QUIET_STEPS:
-                numbers = getattr(items, "iterable", items)  # As inside a progress bar.
-                if isinstance(numbers, range) and item != numbers[-1]:
-                    yield numbers[-1]
-                return
+            taken += 1
+            is_repeat = recorder.steps > steps and self._news == news
+            if is_repeat and self._quiet_steps >= _QUIET_STEPS and taken >= least:
+                self.cut_loops[loop.place] = None
+                break
+        # A pass over a DataLoader ends early by itself.
+        if numbers and item is not None and recorder.steps > first_step:
+            for number in _telling(numbers, taken, loop.tests):
+                yield number if loop.start is None else (number, item[1])
 
     @property
     def _quiet_steps(self) -> int:
         return self.recorder.steps - self._news[0]
+
+
+def _length(items: Any) -> int | None:
+    with suppress(TypeError):
+        return len(items)
+    return None
+
+
+def _numbers(loop: Loop) -> range | None:
+    if loop.start is not None:
+        return range(loop.start, loop.start + (_length(loop.items) or 0))
+    numbers = getattr(loop.items, "iterable", loop.items)  # As inside a progress bar.
+    return numbers if isinstance(numbers, range) else None
+
+
+def _telling(numbers: range, taken: int, tests: Sequence[Callable[[int], object]]) -> list[int]:
+    """Of the turns left, the first on which each test comes out another way, and the last."""
+    places = {len(numbers) - 1}
+    for test in tests:
+        with suppress(Exception):  # It needs a value that only a real turn has.
+            usual = bool(test(numbers[0]))
+            differs = (
+                n for n, turn in enumerate(numbers[:_MOST_TURNS]) if bool(test(turn)) != usual
+            )
+            places.add(next(differs))
+    return [numbers[place] for place in sorted(places) if place >= taken]

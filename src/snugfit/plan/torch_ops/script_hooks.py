@@ -86,6 +86,11 @@ class _Loop:
         capture = Capture(Calling(call, (stage,)), "pytorch", "PyTorch", recorder.doubts())
         capture.alternatives = lambda: iter(self.alternatives)
         self.session.planner.add(capture)
+        if places := ", ".join(self.progress.cut_loops):
+            self.session.planner.notes.append(
+                f"Turns were skipped in the loop at {places}. What happens only on those is not "
+                "counted."
+            )
 
     def _is_data(self, block: Block) -> bool:
         lived = (self.recorder.steps if block.died is None else block.died) - block.born
