@@ -178,7 +178,7 @@ def test_mapped_weights_count_and_a_checkpoint_may_hold_dropout(plan):
 @pytest.mark.parametrize(
     ("loop", "condition"),
     [
-        ("turn in range(300)", "turn == 70"),
+        ("turn in range(300)", "turn == int(0.3 * every)"),
         ("turn in range(1000)", "turn % 20 == 0 and turn and loss.item() < 1e9"),
         ("turn, _ in enumerate(DataLoader(range(999)), start=1)", "turn % every == 0"),
         ("_, turn in zip('abc', (1, 1, 2))", "turn > 1"),

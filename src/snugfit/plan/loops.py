@@ -14,7 +14,7 @@ from snugfit.plan.script import is_users
 _HOOK = "__snugfit_loop__"
 _READS_BYTECODE = re.compile("jit|vectorize")  # Numba's decorators.
 _REPORTS = re.compile(r"^[\w.]*(print|log|save)")
-_ACTS = ast.Call, ast.NamedExpr, ast.Await, ast.Yield
+_PURE = ("int", "len", "round", "min", "max")
 
 
 class Loop(NamedTuple):
@@ -89,7 +89,13 @@ def _tests(loop: ast.For, counter: str) -> Iterator[ast.expr]:
 def _only_reads(term: ast.expr, name: str) -> bool:
     parts = list(ast.walk(term))
     reads = any(isinstance(part, ast.Name) and part.id == name for part in parts)
-    return reads and not any(isinstance(part, _ACTS) for part in parts)
+    return reads and not any(map(_acts, parts))
+
+
+def _acts(part: ast.AST) -> bool:
+    if isinstance(part, ast.Call):
+        return ast.unparse(part.func) not in _PURE
+    return isinstance(part, ast.NamedExpr | ast.Await | ast.Yield)
 
 
 def _only_reports(statement: ast.stmt) -> bool:
