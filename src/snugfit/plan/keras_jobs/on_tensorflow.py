@@ -82,7 +82,7 @@ def trace(model: Any, verb: Verb, batch: Any, target: Target, any_batch: bool) -
         )
 
     def attempt(batch: Any, batching: Batching) -> Traced:
-        with _without_small_updates(model):
+        with _without_small_updates(model), tf_private.without_stack_traces():
             function = _function(model, step).get_concrete_function(_tensor_specs(batch))
         return _interpret(model, function, batch, batching, target)
 

@@ -13,6 +13,7 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import control_flow_util
+from tensorflow.python.util import tf_stack
 
 update_slice = gen_xla_ops.xla_dynamic_update_slice
 no_gradients = record.stop_recording
@@ -42,6 +43,12 @@ def outside_strategy() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
+def without_stack_traces() -> Any:
+    """Each operation would note where it was made, for errors in a run that never comes."""
+    here = tf_stack.extract_stack()
+    return patch.object(tf_stack, "extract_stack", lambda **_: here)
+
+
 def is_compiling() -> bool:
     """Whether what is being traced now is for XLA."""
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
@@ -68,12 +75,14 @@ def optimized_graph(function: Any, batch: Any, quickly: bool) -> Any:
 
 @contextmanager
 def _one_pass() -> Iterator[None]:
-    """Grappler goes round once, and leaves out its slowest step, which reorders sums."""
+    """Grappler goes round once, and leaves out the slow steps that move little memory."""
     eager = context.context()
     before, config = eager.function_call_options, eager.config
     rewriting = config.graph_options.rewrite_options
     rewriting.memory_optimization = rewriting.NO_MEM_OPT
     rewriting.meta_optimizer_iterations = rewriting.ONE
+    rewriting.constant_folding = rewriting.shape_optimization = rewriting.OFF
+    rewriting.layout_optimizer = rewriting.implementation_selector = rewriting.OFF
     eager.function_call_options = context.FunctionCallOptions(config_proto=config)
     try:
         yield
