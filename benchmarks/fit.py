@@ -28,7 +28,7 @@ SHARES = {
     "mixer": 1 / 3,
     "sequences": 1 / 3,
     "flat": 0.7,
-    "separable": 0.6,
+    "plain_batch_norm": 0.6,
 }
 POOL_OVER_PEAK = 1.2
 ROUNDS = 5

@@ -58,7 +58,7 @@ def flat():
     return inputs, layers.Dense(1100, "relu")(x), 16
 
 
-def separable():
+def plain_batch_norm():
     inputs = keras.Input((48, 48, 3))
     x = layers.Conv2D(24, 3, padding="same")(inputs)
     for n in (24, 24, 24, 48, 48, 48, 48):

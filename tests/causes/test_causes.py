@@ -176,3 +176,14 @@ def test_tensorflows_cuda_drivers_are_the_runtime_unless_another_line_says_more(
     diagnosis = snugfit.explain(f"{said}\n{rest}")
     assert why in diagnosis.summary
     assert fix in diagnosis.fixes[0].action
+
+
+def test_a_model_that_trains_in_ram_after_printing_a_table():
+    diagnosis = snugfit.explain(
+        "head.weight | MISSING | \n"
+        "Traceback (most recent call last):\n"
+        '  File "/env/site-packages/torch/optim/adam.py", line 544, in _single_tensor_adam\n'
+        "RuntimeError: [enforce fail at alloc_cpu.cpp:127] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 50000000 bytes.\n"
+    )
+    assert (diagnosis.cause, diagnosis.process) == ("host-ram", None)
+    assert "training in RAM" in diagnosis.fixes[0].action

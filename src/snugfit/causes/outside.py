@@ -6,6 +6,7 @@ from snugfit.causes.case import Case, Finding
 from snugfit.causes.settings import how
 from snugfit.devices.limits import pool_limit
 from snugfit.records.diagnosis import Cause, Fix
+from snugfit.records.heap import Kind
 from snugfit.records.incident import Sign
 from snugfit.records.sizes import GIB, MIB
 from snugfit.records.sizes import format_size as size
@@ -91,6 +92,7 @@ def host_ram(case: Case) -> Finding | None:
         summary = "The job was killed from outside, most likely by the kernel for lack of RAM."
     else:
         return None
+    trains_on_host = case.refused and case.purpose in (Kind.OPTIMIZER, Kind.GRADIENTS)
     unproven = not case.refused and Sign.OOM_KILL not in signs
     return Finding(
         Cause.HOST_RAM,
@@ -105,12 +107,18 @@ def host_ram(case: Case) -> Finding | None:
             if case.asked > GIB
             else None,
             Fix(
+                "The model itself was training in RAM. Move it to a card, or let "
+                "`snugfit plan --device cpu SCRIPT` price a smaller job."
+            )
+            if trains_on_host
+            else None,
+            Fix(
                 "Load the data in batches rather than whole, as float32 or uint8, with fewer "
                 "workers and smaller shuffle and cache buffers."
             ),
             Fix("Get more RAM: --mem in Slurm, --memory in Docker, or the pod's memory limit."),
         ],
-        will_not_help=["a larger card", "GPU allocator settings"],
+        will_not_help=[None if trains_on_host else "a larger card", "GPU allocator settings"],
         bring=["`dmesg -T | grep -i oom` or `sacct -o State,MaxRSS`, to confirm it"]
         if unproven
         else [],

@@ -152,11 +152,16 @@ def _strip_prefixes(passage: Passage) -> None:
     labels = {
         number: match["label"].strip("[]():| ")
         for number, match in zip(passage.numbers, matches, strict=True)
-        if match and match["label"]
+        if match and match["label"] and not _is_table_row(match)
     }
     # A bare number is srun's rank only if it keeps coming back. Otherwise it counts lines.
     uses = Counter(labels.values())
     passage.labels = {n: name for n, name in labels.items() if uses[name] > 2 or not name.isdigit()}
+
+
+def _is_table_row(match: re.Match[str]) -> bool:
+    """Its first cell looks like the name that Compose puts before a line."""
+    return match["label"].endswith("|") and match.string.count(" |") > 1
 
 
 def _join_wrapped(passage: Passage, widths: list[int]) -> None:
