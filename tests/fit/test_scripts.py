@@ -186,8 +186,13 @@ def test_a_step_that_cannot_be_planned_runs_as_it_is(job):
     assert job.difference() == 0
 
 
-def test_a_step_that_runs_out_all_the_same_is_repeated_once(job):
-    job = job(HIDDEN)
+@pytest.mark.parametrize(
+    "body",
+    [HIDDEN, MIRRORED + HIDDEN.replace("1 << 19", "1 << 20") + "scope.__exit__(None, None, None)"],
+    ids=["alone", "mirrored"],
+)
+def test_a_step_that_runs_out_all_the_same_is_repeated_once(job, body):
+    job = job(body)
     done = job.fitted(500)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "Tightening" in done.stderr
@@ -220,15 +225,6 @@ def test_other_backends_are_fitted_by_the_command(job, backend, monkeypatch):
     done = job.fitted(8192, "--memory", "80MiB")
     assert done.returncode == 0, done.stderr[-3000:]
     assert "samples at a time" in done.stderr
-    assert job.difference() < 1e-5
-
-
-def test_a_mirrored_step_that_runs_out_is_repeated(job):
-    job = job(MIRRORED + HIDDEN.replace("1 << 19", "1 << 20") + "scope.__exit__(None, None, None)")
-    done = job.fitted(500)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "Tightening" in done.stderr
-    assert done.stdout.strip() == "2"
     assert job.difference() < 1e-5
 
 

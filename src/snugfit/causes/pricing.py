@@ -8,6 +8,8 @@ from snugfit.devices.limits import smallest_card
 from snugfit.records.diagnosis import Cause, Fix
 from snugfit.records.sizes import GIB, format_size
 
+FIT_MAY_HELP = "`snugfit fit SCRIPT` may train it as it is, to the same weights"
+
 
 def larger_card(case: Case, expected: int, least: int) -> Fix | None:
     """`least` gets past this request, and `expected` is an estimate for the whole step."""
@@ -51,10 +53,9 @@ def snugfit_fit(case: Case) -> Fix | None:
         return None
     if not incident.frames and incident.dialect is None:
         return None
-    command = "`snugfit fit SCRIPT` may train it as it is, to the same weights"
     if incident.dialect == "keras3":
-        return Fix(f"{command}. `snugfit plan SCRIPT` gives exact figures first.")
-    return Fix(f"On Keras 3 (TensorFlow 2.16 or later), {command}.")
+        return Fix(f"{FIT_MAY_HELP}. `snugfit plan SCRIPT` gives exact figures first.")
+    return Fix(f"On Keras 3 (TensorFlow 2.16 or later), {FIT_MAY_HELP}.")
 
 
 def snugfit_plan(case: Case) -> Fix | None:

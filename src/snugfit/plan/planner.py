@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snugfit.causes.diagnose import diagnose
+from snugfit.causes.pricing import FIT_MAY_HELP
 from snugfit.devices.cards import all_cards, rentable_cards
 from snugfit.devices.limits import pool_limit
 from snugfit.plan import breakdown, pricing, xla
@@ -22,7 +23,6 @@ _LEFT_OVER = (
     "A model that is dropped keeps its memory until Python happens to collect it. "
     "Free each at once with `del model; keras.backend.clear_session()`."
 )
-_FIT = "`snugfit fit SCRIPT` may train it as it is, to the same weights."
 
 
 class Planner:
@@ -183,6 +183,6 @@ class Planner:
             summary = "Earlier models still hold their memory. This one would fit alone."
             diagnosis, guesses = replace(diagnosis, cause=Cause.LEAK, summary=summary), ()
         if self.captures[0].method.startswith("Keras"):
-            guesses += (Fix(_FIT),)
+            guesses += (Fix(f"{FIT_MAY_HELP}."),)
         # Its evidence would be the lines of a dump that nobody has.
         return replace(diagnosis, evidence=(), source_line=worst.place, fixes=planned + guesses)
