@@ -49,6 +49,7 @@ class Absence:
     tensor: int
     start: int
     recipe: Recipe | None
+    ready: int  # The first task at which it has the value that it leaves with.
     is_copied: bool = False  # Otherwise the host has its value already.
     stop: int | None = None
 
@@ -70,6 +71,7 @@ class Evictions:
         self._levels: list[int] = []
         self._corrections = [0]  # To the levels, as differences: a tensor leaves at its last use.
         self._resident: dict[int, int] = {}  # Each one's last task.
+        self._ready: dict[int, int] = {}  # The task after the one that last made or changed each.
         self._absent: dict[int, Absence] = {}
         self._on_host: set[int] = set()
         self._dependents: dict[int, dict[int, int]] = {}  # Dropped tensors, and when each is due.
@@ -95,6 +97,7 @@ class Evictions:
             self._run(task, lives.reads[task.position], made + operation.workspace, operation.makes)
             for tensor in operation.writes:
                 self._forget_copy(tensor)
+                self._ready[tensor] = len(self.tasks)
             self._now += 1
             for tensor in lives.dying[task.position]:
                 self._bury(tensor)
@@ -130,6 +133,7 @@ class Evictions:
         for tensor in makes:
             if self.sizes[tensor]:
                 self._admit(tensor, index)
+                self._ready[tensor] = index + 1
 
     def _recompute(self, tensor: int, recipe: Recipe) -> None:
         self._replays += len(recipe.operations)
@@ -217,26 +221,29 @@ class Evictions:
     def _choice(self, tensor: int) -> tuple[float, Recipe | None]:
         """The score of the cheaper way to evict it, and its recipe if that is to drop it."""
         size, due = self.sizes[tensor], self._due(tensor)
-        best, choice = self._offload_seconds(tensor) / size, None
+        best, choice = self._offload_seconds(tensor, due) / size, None
         if recipe := self._recipe(tensor, due):
             saved = size - sum(self.sizes[one] for one in recipe.sources if self._dies(one, due))
             nearby = sum(group.seconds for group in self._neighbours(tensor, recipe))
             seconds = _ACTION_SECONDS + recipe.seconds + self.policy.neighbour_weight * nearby
             if saved > 0 and seconds / saved < best:
                 best, choice = seconds / saved, recipe
-        return best / (max(due - self._now, 0) + 0.01) ** self.policy.patience, choice
+        absence = max(min(due, self.lives.count) - self._now, 0)
+        return best / (absence + 0.01) ** self.policy.patience, choice
 
-    def _offload_seconds(self, tensor: int) -> float:
+    def _offload_seconds(self, tensor: int, due: int) -> float:
         size, is_copied = self.sizes[tensor], tensor in self._on_host
         needed = 0 if is_copied else self._host_bytes(tensor)
         if not self.host or self._host_used + needed > self.host.capacity:
             return _NEVER
         seconds = size / self.host.bytes_per_second
         price = self.policy.link_price
+        is_spent = self.lives.end[tensor] < min(due, self.lives.count)  # It never comes back.
+        back = _ACTION_SECONDS + (0.0 if is_spent else price * seconds)
         if is_copied or self._is_constant(tensor):
-            return _ACTION_SECONDS + price * seconds
+            return back
         is_busy = self._link_seconds + seconds > self._clock
-        return 2 * _ACTION_SECONDS + (price + (1.0 if is_busy else price)) * seconds
+        return back + _ACTION_SECONDS + (1.0 if is_busy else price) * seconds
 
     def _is_constant(self, tensor: int) -> bool:
         lives = self.lives
@@ -267,7 +274,7 @@ class Evictions:
 
     def _evict(self, tensor: int, recipe: Recipe | None) -> None:
         size, due = self.sizes[tensor], self._due(tensor)
-        absence = Absence(tensor, self._resident.pop(tensor) + 1, recipe)
+        absence = Absence(tensor, self._resident.pop(tensor) + 1, recipe, self._ready.get(tensor, 0))
         self._absent[tensor] = absence
         self.absences.append(absence)
         self._used -= size

@@ -26,6 +26,7 @@ _FOR_OFFLOADING: _Changes = (
     *_FOR_RECOMPUTING[1:],
     {"link_price": 0.03},
 )
+_SHORT_STEP = 2000  # In operations. For one of these there is time to try each change twice.
 _GOOD_ENOUGH = 1.01
 _PRECISION = 1.02
 
@@ -40,9 +41,12 @@ def schedule(step: Step, budget: int, host: Host | None = None) -> Schedule | No
         return None
     best: Schedule | None = None
     policy = _FIRST_WITH_A_HOST if host else _FRUGAL
-    for change in ({}, *(_FOR_OFFLOADING if host else _FOR_RECOMPUTING)):
+    changes = _FOR_OFFLOADING * (1 + (lives.count < _SHORT_STEP)) if host else _FOR_RECOMPUTING
+    tried = set()
+    for change in ({}, *changes):
         trial = policy._replace(**change)
-        found = _timed(lives, budget, host, trial)
+        found = None if trial in tried else _timed(lives, budget, host, trial)
+        tried.add(trial)
         if found and (best is None or found.seconds < best.seconds):
             best, policy = found, trial
         if best and best.slowdown < _GOOD_ENOUGH:

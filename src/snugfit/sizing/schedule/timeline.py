@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from heapq import heappop, heappush
 from itertools import accumulate
 
 from snugfit.sizing.schedule.evictions import Absence, Evictions
@@ -27,16 +28,37 @@ class Timeline:
                 self.actions[absence.start].append(drop)
         self._place_fetches(moved, self._place_releases(moved))
 
+    def _place_offloads(self, copied: list[Absence]) -> dict[int, float]:
+        """An idle link takes the most urgent tensor that is ready, even one that is still in use.
+
+        Returns when each copy should be over.
+        """
+        host = self.played.host
+        total = self.played.host_peak + sum(self.sizes[one.tensor] for one in copied)
+        is_early = host is not None and total <= host.capacity
+        ready = defaultdict(list)
+        for order, absence in enumerate(copied):
+            ready[absence.ready if is_early else absence.start].append((absence.start, order))
+        waiting: list[tuple[int, int]] = []
+        ends, link = {}, 0.0
+        for task in range(len(self.free)):
+            for one in ready.get(task, ()):
+                heappush(waiting, one)
+            while waiting and (waiting[0][0] <= task or link <= self.starts[task + 1]):
+                absence = copied[heappop(waiting)[1]]
+                self.actions[task].append(Action(Kind.OFFLOAD, absence.tensor))
+                link = max(link, self.starts[task]) + self.sizes[absence.tensor] / self.rate
+                ends[id(absence)] = link
+        return ends
+
     def _place_releases(self, moved: list[Absence]) -> dict[int, int]:
         """Each waits until its copy should be over, or until its memory is wanted."""
-        released, link = {}, 0.0
+        released, ends = {}, self._place_offloads([one for one in moved if one.is_copied])
         for_fetches = self.played.reserve // 2
         for absence in sorted(moved, key=lambda absence: absence.start):
             task, size = absence.start, self.sizes[absence.tensor]
             if absence.is_copied:
-                self.actions[task].append(Action(Kind.OFFLOAD, absence.tensor))
-                link = max(link, self.starts[task]) + _CAUTION * size / self.rate
-                last = min(bisect_left(self.starts, link), self._last_task(absence))
+                last = min(bisect_left(self.starts, ends[id(absence)]), self._last_task(absence))
                 while task < last and self.free[task] >= size + for_fetches:
                     self.free[task] -= size
                     task += 1

@@ -76,6 +76,8 @@ def _note_writes(call: Call, args: Any, kwargs: Any) -> None:
     written = operator.written
     if operator.statistics and operator.argument("training", args, kwargs) is False:
         written -= operator.statistics
+    elif "grad_scale" in operator.names and kwargs.get("grad_scale") is None:
+        written -= {1, "grads"}  # A fused optimizer writes them only to unscale them.
     call.writes = list(
         {
             operand[1]: None

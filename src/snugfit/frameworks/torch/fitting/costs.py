@@ -9,7 +9,7 @@ import torch
 
 from snugfit.devices.cards import card_like
 from snugfit.frameworks.torch.fitting.buffers import Call
-from snugfit.frameworks.torch.fitting.operators import ATTENTION
+from snugfit.frameworks.torch.fitting.operators import ATTENTION, BLANK
 
 
 class Rates(NamedTuple):
@@ -45,12 +45,14 @@ def call_seconds(call: Call, rates: Rates) -> float:
 
 def _model(call: Call, rates: Rates) -> float:
     operands, made_bytes = call.operands, call.made_bytes
+    if call.operator.name.startswith(BLANK):
+        return 0.0
     touched = made_bytes + sum(
         min(prod(shape) * dtype.itemsize, buffer.size)
         for _, buffer, _, dtype, shape, *_ in operands
     )
-    if call.writes:
-        touched += sum(buffer.size for buffer in call.writes)
+    if len(call.writes) == 1:  # It is the result.
+        touched += call.writes[0].size
     time = touched / rates.memory_bytes
     if operands:
         width = operands[0][3].itemsize

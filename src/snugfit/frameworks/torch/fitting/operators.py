@@ -30,6 +30,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 PRODUCTS = _names("mm addmm bmm baddbmm convolution")
+BLANK = ("empty", "new_empty")  # These allocate, and run no kernel.
 ATTENTION = "_scaled_dot_product_"
 # With the pointwise ones, these give the same bits on every run. Kernels that add with atomics
 # don't, and random initialisers are left out since no weight is worth making again.
