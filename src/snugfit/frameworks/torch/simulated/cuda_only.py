@@ -44,6 +44,8 @@ def _gradients(forward: _Function, inputs: Sequence[Any], given: Sequence[Any]) 
 KERNELS["_softmax"] = lambda x, dim, _, **out: aten._softmax(x, dim, False, **out)
 KERNELS["_log_softmax"] = lambda x, dim, _, **out: aten._log_softmax(x, dim, False, **out)
 KERNELS["mm.dtype"] = KERNELS["bmm.dtype"] = lambda a, b, _: a @ b
+# The CPU's takes no integers, which is what a mixture's router counts its experts with.
+KERNELS["histc"] = lambda x, *rest: aten.histc(x if x.is_floating_point() else x.double(), *rest)
 
 
 # Convolutions and normalization.
