@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 KINDS = ("own_loop", "batch_norm", "gradient_penalty", "trainer", "lightning")
 HAZARDS = ("escapes", "custom_kernels", "recurrent_and_sparse")
 ON_THE_CARD = (*KINDS, "large_model", "generate", *HAZARDS, "side_streams")
-IN_RAM = ("own_loop", "batch_norm", *HAZARDS)
+IN_RAM = ("own_loop", "batch_norm", "gradient_penalty", *HAZARDS)
 RANKS = ("ddp", "fsdp", "first_fsdp")
 CHECKS = tuple(re.findall(r"def (check_\w+)", (HERE / "torch_checks.py").read_text()))
 ENVIRONMENT = {
@@ -83,6 +83,6 @@ def test_plan_expects_the_slowdown_that_fit_then_gives():
     [what_if] = [one for one in json.loads(planned.stdout)["what_ifs"] if one["slowdown"]]
     assert what_if["fits"] and not what_if["changes_results"]
     fitted = run(*simulator(), "-m", "snugfit", "fit", job)
-    assert fitted.returncode == 0, fitted.stderr
+    assert fitted.returncode == 0 and "OOM" not in fitted.stderr, fitted.stderr
     slowdown = float(re.search(r"take ([\d.]+)x as long", fitted.stderr)[1])
     assert slowdown == pytest.approx(what_if["slowdown"], abs=0.05)

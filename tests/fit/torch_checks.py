@@ -3,6 +3,8 @@
 Each gets a fork of this process, and prints one JSON object.
 """
 
+import ctypes
+import gc
 import io
 import json
 import os
@@ -10,11 +12,13 @@ import re
 import signal
 import sys
 import traceback
+from itertools import pairwise
 
 import pytest
 import torch
 import torch._dynamo  # Every optimizer imports it, which each fork would do again.
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.torch_jobs import Transformer
 from snugfit.frameworks.torch.fitting.install import Installation, install, turn_on
@@ -22,7 +26,7 @@ from snugfit.records.errors import DoesNotFit
 from snugfit.records.fit_request import Request
 from snugfit.records.sizes import GIB, MIB, parse_size
 from snugfit.simulator import inside
-from tests.fit.torch_hazards import layers, train
+from tests.fit.torch_hazards import layers, train, values_at
 
 
 def fit_on_a_card_of(size, host_bytes=None):
@@ -127,9 +131,8 @@ def check_a_captured_graph_keeps_its_tensors():
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         result = source + 1
     others = [torch.ones(8 * MIB, device="cuda") for _ in range(16)]
-    real_size = torch._C.StorageBase.nbytes
-    assert not real_size(others[0].untyped_storage())
-    assert all(real_size(one.untyped_storage()) for one in (source, result))
+    assert others[0].untyped_storage().snugfit_buffer.away
+    assert not any(one.untyped_storage().snugfit_buffer.away for one in (source, result))
 
 
 def check_the_sanitizer_finds_no_race():
@@ -150,9 +153,10 @@ def check_a_signal_handler_never_runs_in_the_middle_of_a_move():
         sizes.append(file.tell())
         signal.setitimer(signal.ITIMER_REAL, 0.003 * (len(sizes) < 30))
 
+    set_handler = signal.signal
     fit_on_a_card_of(16 * MIB)
     tensors, sizes = [torch.ones(MIB // 4, device="cuda") for _ in range(40)], []
-    signal.signal(signal.SIGALRM, save)
+    set_handler(signal.SIGALRM, save)  # As a notebook's kernel does.
     assert signal.getsignal(signal.SIGALRM) is save
     save()
     while len(sizes) < 30:
@@ -210,6 +214,78 @@ def check_values_of_a_concatenation_that_does_not_fit_beside_its_inputs():
     tensors = [torch.rand(MIB // 4) for _ in range(36)]
     assert torch.equal(torch.cat([one.cuda() for one in tensors]).cpu(), torch.cat(tensors))
     assert "same bits" in said[0]
+
+
+def check_values_at_the_addresses_that_triton_is_given():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def add_one(source, target):
+        tl.store(target, tl.load(source) + 1)
+
+    # The simulated card skips kernels, so this does the work, on what the launcher asks for.
+    launcher = """def launch(*args):
+        real(*args)
+        source, target = (values_at(one.data_ptr(), len(one)) for one in args[-1])
+        target[:] = source + 1"""
+    said = fit_on_a_card_of(56 * MIB)
+    tensors = [torch.zeros(MIB // 2, device="cuda") for _ in range(60)]
+    kernel = add_one[(1,)](*tensors[:2]).run
+    exec(launcher, names := {"__name__": "triton.a", "real": kernel.launch, "values_at": values_at})
+    kernel.launch = names["launch"]
+    for source, target in pairwise(tensors):  # No operation comes between the launches.
+        add_one[(1,)](source, target)
+    assert [one.mean().item() for one in tensors] == list(range(60))
+    assert not said
+
+
+def check_values_at_the_addresses_that_bitsandbytes_is_given():
+    import bitsandbytes
+
+    def update(*arguments):
+        weight, gradient, state = (one.value for one in arguments[:3])
+        weight, gradient = (values_at(one, arguments[-1].value) for one in (weight, gradient))
+        state = values_at(state, len(weight), ctypes.c_uint8)
+        state += gradient > 0
+        weight -= gradient / 100 + state / 1000
+
+    def weights():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(40))).cuda()
+        train(model, "cuda", rows=8, width=512, optimizer=bitsandbytes.optim.Adam8bit)
+        return [one.detach().cpu() for one in model.parameters()]
+
+    bitsandbytes.backends.cuda.ops.str2optimizer8bit_blockwise["adam"] = [update]
+    expected = weights()
+    gc.collect(), torch.cuda.empty_cache()
+    fit_on_a_card_of(torch.cuda.max_memory_reserved() // 3)
+    assert all(map(torch.equal, weights(), expected))
+
+
+def check_values_of_tensors_that_are_too_large_for_the_card():
+    said, table = fit_on_a_card_of(56 * MIB), torch.rand(MIB // 4, 64)
+    rows = torch.randint(len(table), (99,))
+    assert torch.equal(table.cuda()[rows.cuda()].cpu(), table[rows])
+    scratch = torch.zeros(table.shape, device="cuda")
+    torch.neg(table[:9].cuda(), out=scratch[:9])
+    assert torch.equal(scratch[:10].cpu(), nn.functional.pad(-table[:9], (0, 0, 0, 1)))
+    assert any("kernels use it in host RAM" in line for line in said)
+
+
+def check_values_of_gradients_that_pytorch_finds_by_tracing():
+    def gradients():
+        torch.manual_seed(0)
+        query, bias = (torch.randn(1, 1, 128, 16).cuda().requires_grad_() for _ in range(2))
+        scores = flex_attention(*[query] * 3, lambda score, b, h, i, j: score + bias[b, h, j, 0])
+        scores = torch.cond(scores.sum() > 0, torch.sin, torch.cos, [scores])[0].transpose(0, 1)
+        lengths = torch.tensor([128]), torch.tensor([3])  # These stay on the host.
+        nn.functional.ctc_loss(scores, torch.tensor([[1, 2, 3]]).cuda(), *lengths).backward()
+        return query.grad, bias.grad
+
+    expected, said = gradients(), fit_on_a_card_of(GIB)
+    assert all(map(torch.equal, gradients(), expected))
+    assert not said
 
 
 def check_values_under_data_parallel():

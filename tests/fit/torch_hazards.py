@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 
+import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -33,6 +34,11 @@ def train(model, device, forward=None, rows=ROWS, width=WIDTH, optimizer=torch.o
     return list(model.parameters())
 
 
+def values_at(address, count, kind=ctypes.c_float):
+    """As a kernel finds them. The simulated card's memory is the process's own."""
+    return np.ctypeslib.as_array((kind * count).from_address(address))
+
+
 @job
 def escapes(device):
     """Each way reads a tensor of its own, which has long been evicted."""
@@ -49,7 +55,21 @@ def escapes(device):
         thread.start()
         thread.join()
 
+    def scripted(tensor):
+        module = nn.Identity()
+        module.register_buffer("values", tensor)
+        torch.jit.save(torch.jit.script(module), file := io.BytesIO())
+        return torch.jit.load(io.BytesIO(file.getvalue())).values
+
+    def negated(tensor):
+        torch.ops.hazards.negate(tensor)
+        return tensor
+
     ways = [
+        scripted,
+        negated,
+        lambda tensor: torch.tensor([tensor[3, 4], tensor[5, 6]]),
+        lambda tensor: torch.from_dlpack(torch.to_dlpack(tensor)),
         by_address,
         saved,
         in_a_thread,
@@ -66,11 +86,15 @@ def escapes(device):
         lambda tensor: tensor.cpu().to_sparse().to_dense(),
         lambda tensor: torch.vmap(torch.sin)(tensor),
     ]
-    start, found = torch.randn(ROWS, WIDTH).to(device), []
+    torch.set_default_dtype(torch.float64)
+    start, found = torch.randn(ROWS, WIDTH).float().to(device), [torch.ones(9999, device=device)]
+    torch.set_default_dtype(torch.float32)
     tensors = [(start * number).sin() for number in range(160)]
     start.zero_()  # What is recomputed from it must have its earlier value.
     for way, tensor in zip(ways, tensors[1:], strict=False):
         found.append(way(tensor))
+    for tensor in tensors[20:]:  # What the ways have changed must leave and come back.
+        tensor.sum()
     return found
 
 
@@ -82,6 +106,12 @@ def double(source: torch.Tensor) -> torch.Tensor:
     return result.mul_(2)
 
 
+@torch.library.impl("hazards::negate", "default")
+def negate(tensor):
+    values_at(tensor.data_ptr(), tensor.numel())[:] *= -1
+
+
+torch.library.define("hazards::negate", "(Tensor tensor) -> ()")  # It admits to no change.
 double.register_autograd(lambda _, gradient: double(gradient.contiguous()))
 
 

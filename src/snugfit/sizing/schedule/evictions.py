@@ -255,7 +255,7 @@ class Evictions:
 
     def _recipe(self, tensor: int, due: int) -> Recipe | None:
         lives, small = self.lives, self.sizes[tensor] // _NEGLIGIBLE
-        if lives.maker[tensor] < 0 or due > lives.count:
+        if lives.maker[tensor] < 0 or (due > lives.count and not lives.step.may_end_dropped):
             return None
 
         def is_alive(one: int) -> bool:
@@ -274,7 +274,9 @@ class Evictions:
 
     def _evict(self, tensor: int, recipe: Recipe | None) -> None:
         size, due = self.sizes[tensor], self._due(tensor)
-        absence = Absence(tensor, self._resident.pop(tensor) + 1, recipe, self._ready.get(tensor, 0))
+        absence = Absence(
+            tensor, self._resident.pop(tensor) + 1, recipe, self._ready.get(tensor, 0)
+        )
         self._absent[tensor] = absence
         self.absences.append(absence)
         self._used -= size

@@ -29,6 +29,8 @@ class Step:
     operations: Sequence[Operation]  # In the order in which they run.
     held_until: Mapping[int, int] = field(default_factory=dict)
     fixed: Collection[int] = frozenset()  # These stay on the device.
+    # Whether a tensor that outlives the step may be left for a later one to recompute.
+    may_end_dropped: bool = False
 
 
 class Host(NamedTuple):

@@ -104,14 +104,22 @@ class Timeline:
         for actions in before.values():
             for action in actions:
                 moved[action.kind] += self.sizes[action.tensor]
+        postponed = sum(
+            one.recipe.seconds
+            for one in played.absences
+            if one.recipe
+            and one.stop is None
+            and played.lives.end[one.tensor] == played.lives.count
+        )
+        recomputed = sum(task.seconds for task in played.tasks if task.recompute)
         return Schedule(
             dict(before),
             frozenset(played.starts_on_host),
             peak_bytes=played.budget - min(self.free),
             stock_peak_bytes=played.lives.stock_peak,
-            seconds=self._seconds(),
+            seconds=self._seconds() + postponed,
             stock_seconds=played.lives.stock_seconds,
-            recomputed_seconds=sum(task.seconds for task in played.tasks if task.recompute),
+            recomputed_seconds=recomputed + postponed,
             offloaded_bytes=moved[Kind.OFFLOAD],
             fetched_bytes=moved[Kind.FETCH],
             host_bytes=played.host_peak,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from snugfit.frameworks.torch.fitting.pinned import Block
     from snugfit.frameworks.torch.fitting.replay import Program
 
-# Where a buffer is. From OFFLOADED on, its storage has no memory.
+# Where a buffer is. From OFFLOADED on, it takes no memory on the device.
 PRESENT, ARRIVING, OFFLOADED, DROPPED = range(4)
 
 
@@ -41,6 +41,7 @@ class Buffer(weakref.ref[Any]):
     exposed = 0  # How many kernels or collectives that we can't see may be using it.
     kept_by: str | None = None  # Who has its address for good.
     is_weight = False
+    stays_on_host = False  # It is too large for the card, and kernels use its copy.
     streams: set[Any] | None = None  # The job's side streams that have used it.
     was_moved = False  # Whether work of ours has touched it, which those streams know nothing of.
     identity = 0  # What stands for its address, where that is only compared.
@@ -69,7 +70,9 @@ class Call:
     writes: list[Buffer] | tuple[()] = ()
     made_bytes = 0
     random: tuple[Any, Any] | None = None  # A generator, and its state before the call.
-    settings: list[Any] | None = None
+    settings: list[Any] | None = (
+        None  # PyTorch's global settings, where its result depends on them.
+    )
     seconds = 0.0
 
     def inputs(self) -> list[Operand]:

@@ -34,7 +34,7 @@ def describe(memory: Memory, operator: Operator, args: Any, kwargs: Any) -> Call
             call.kwargs = {**call.kwargs, name: _add_any(memory, call, name, kwargs[name])}
     if operator.written:
         _note_writes(call, args, kwargs)
-    if operator.is_product:
+    if operator.is_product or not (call.operands and call.operands[0][3].is_floating_point):
         call.settings = kernel_settings()
     return call
 
@@ -118,3 +118,10 @@ def _results(result: Any) -> Any:
 
 def regular(tensor: Any) -> bool:
     return bool(tensor.layout is torch.strided and not tensor.is_nested)
+
+
+def storage_of(holder: Any) -> Any:
+    if isinstance(holder, torch.UntypedStorage):
+        return holder
+    is_plain = isinstance(holder, Tensor) and not private.is_wrapper(holder)
+    return holder.untyped_storage() if is_plain and regular(holder) else None

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ import torch
 from snugfit.frameworks.torch.fitting import calls, messages, private, workspaces
 from snugfit.frameworks.torch.fitting.buffers import Buffer, Call, tensors_in
 from snugfit.frameworks.torch.fitting.on_demand import NoRoom
-from snugfit.frameworks.torch.fitting.operators import HIDDEN_USE, Operator, operator_of
+from snugfit.frameworks.torch.fitting.operators import BLANK, HIDDEN_USE, Operator, operator_of
 from snugfit.frameworks.torch.fitting.rows import Rows
 from snugfit.frameworks.torch.fitting.steps import LONGEST_STEP, Steps
 
 _LONGEST_RECIPE = 8
+_LARGE = 1 / 8  # Of the pool. A smaller tensor is never why an operation does not fit.
 _IRREGULAR = "a sparse or nested tensor"
 GRAPH = "a CUDA graph"
 
@@ -161,14 +161,41 @@ class Executor:
             except NoRoom as no_room:
                 refusal = str(no_room)
                 del memory.locked[depth:]
-        if call.operator.name in workspaces.OPERATORS:
-            with workspaces.falling_back():
-                result = self._attempt(call, run, args, kwargs, stream)
-            self._reporter.may_round(messages.OTHER_ALGORITHM)
-            return result
-        if stream or run is not call.operator.run:
+        with suppress(NoRoom):
+            if call.operator.name in workspaces.OPERATORS:
+                with workspaces.falling_back():
+                    result = self._attempt(call, run, args, kwargs, stream)
+                self._reporter.may_round(messages.OTHER_ALGORITHM)
+                return result
+        if not stream and run is call.operator.run and self.rows.can_run(call, args, kwargs):
+            return self.rows.run(call, args, kwargs, refusal)
+        del memory.locked[depth:]
+        if not private.swap_storages:
             raise NoRoom(refusal)
-        return self.rows.run(call, args, kwargs, refusal)
+        if call.operator.name.startswith(BLANK) or call.operator.name.endswith("zeros"):
+            return self._make_on_host(call.operator, args, kwargs, refusal)
+        operands = [operand[1] for operand in call.operands]
+        movable = [one for one in operands if not (one.kept_by or one.exposed or one.stays_on_host)]
+        largest = max(movable, key=lambda one: one.size, default=None)
+        if largest is None or largest.size < _LARGE * self.budget.pool:
+            raise NoRoom(refusal)
+        self.rows.to_host(largest, refusal)
+        self._leave_on_host(largest, refusal)
+        return self._last_resort(call, run, args, kwargs, stream, refusal)
+
+    def _make_on_host(self, operator: Operator, args: Any, kwargs: Any, refusal: str) -> Any:
+        like = operator.run(*args, **{**kwargs, "device": torch.device("meta")})
+        is_large = like.nbytes >= _LARGE * self.budget.pool
+        if not is_large or (tensor := self.memory.make_on_host(like)) is None:
+            raise NoRoom(refusal)
+        self._leave_on_host(tensor.untyped_storage().snugfit_buffer, refusal)
+        return tensor if operator.name.startswith(BLANK) else tensor.zero_()
+
+    def _leave_on_host(self, buffer: Buffer, refusal: str) -> None:
+        if not (buffer.copy and buffer.copy.address):
+            raise NoRoom(refusal)
+        buffer.stays_on_host = True
+        self._reporter.left_on_host(buffer.size)
 
     def _record(
         self, call: Call, result: Any, recipe: tuple[Call, ...], args: Any, kwargs: Any
@@ -235,9 +262,9 @@ class Executor:
         call.writes = [buffer] if is_written else ()
         self.execute(call, nothing, (), {})
 
-    def restore(self, buffer: Buffer) -> None:
+    def restore(self, buffer: Buffer | None) -> None:
         """As `bring`, but no part of the step's record, which would then depend on the plan."""
-        if buffer.away:
+        if buffer and buffer.away:
             with self._housekeeping():
                 self.memory.bring([buffer])
 
@@ -248,6 +275,8 @@ class Executor:
             self.steps.stop()
             memory.bury()
             memory.locked += memory.present
+            for buffer in memory.absent:
+                buffer.stays_on_host = False
             try:
                 memory.bring(list(memory.absent))
             finally:
@@ -292,16 +321,6 @@ class Executor:
         if memory.used > self.budget.peak:
             self.budget.peak = memory.used
         return result
-
-    def allocate(self, attempt: Callable[[], Any]) -> Any:
-        """On the job's current stream, whose pool the memory must come from."""
-        rounds = count()
-        while True:
-            try:
-                return attempt()
-            except RuntimeError as error:
-                refusal = self.on_demand.text_of_refusal(error)
-            self.after_refusal(refusal, next(rounds))
 
     def after_refusal(self, refusal: str, rounds: int) -> None:
         with self._housekeeping():

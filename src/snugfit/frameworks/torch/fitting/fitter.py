@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from torch.nn import Parameter
 
 from snugfit.frameworks.torch.fitting import calls, lists, private
 from snugfit.frameworks.torch.fitting.budget import Budget
-from snugfit.frameworks.torch.fitting.buffers import OFFLOADED, Buffer, Call, tensors_in
+from snugfit.frameworks.torch.fitting.buffers import Buffer, Call, tensors_in
 from snugfit.frameworks.torch.fitting.executor import Executor, nothing
 from snugfit.frameworks.torch.fitting.hidden import HiddenUses, Use
 from snugfit.frameworks.torch.fitting.memory import Memory
@@ -43,39 +46,23 @@ class Fitter:
             Route.COMPOSITE: self._composite,
             Route.CUSTOM: self._custom,
             Route.COLLECTIVE: self._collective,
+            Route.HIGHER_ORDER: self._higher_order,
             Route.REBIND: self._rebind,
         }
 
     def _view(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         source = args[0]
+        if private.swap_storages and type(source) is Tensor and source.layout is torch.strided:
+            return operator.run(*args, **kwargs)
         with self.lock:
             if source.layout is not torch.strided:
                 result = operator.run(*args, **kwargs)
                 self.executor.keep_all(result)
                 return result
-            if type(source) is not Tensor:
-                self._note_weight(source, operator)
-            if self.memory.absent:
-                storage = source.untyped_storage()
-                buffer = storage.snugfit_buffer
-                if buffer and buffer.away >= OFFLOADED:
-                    return self._view_absent(buffer, storage, operator, args, kwargs)
+            self._note_weight(source, operator)
+            if not private.swap_storages and operator.name != "detach":
+                self.executor.restore(source.untyped_storage().snugfit_buffer)  # For its size.
             return operator.run(*args, **kwargs)
-
-    def _view_absent(
-        self, buffer: Buffer, storage: Any, operator: Operator, args: Any, kwargs: Any
-    ) -> Any:
-        """A view checks its storage's size, so the storage gets that and no memory for a moment."""
-        if not private.swap_storages:
-            if operator.name != "detach":
-                self.executor.restore(buffer)
-            return operator.run(*args, **kwargs)
-        placeholder = self.memory.placeholder(buffer.size)
-        private.swap_storages(storage, placeholder)
-        try:
-            return operator.run(*args, **kwargs)
-        finally:
-            private.swap_storages(storage, placeholder)
 
     def _note_weight(self, tensor: Any, operator: Operator) -> None:
         if self.budget.is_idle or self.executor.is_capturing or not isinstance(tensor, Parameter):
@@ -84,26 +71,30 @@ class Fitter:
             self.executor.end_step()
 
     def _kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        hidden = self.hidden
+        hidden, log_level = self.hidden, private.log_level
         with self.lock:
-            if hidden.collectives:
-                hidden.reap_collectives()
-            use = hidden.enclosing() if hidden.by_thread else None
-            if self.budget.is_idle and operator.is_simple and not use:
-                result = self.executor.run_idly(operator, args, kwargs)
-                if result is not NotImplemented:
+            log_level.value = private.QUIET
+            try:
+                if hidden.collectives:
+                    hidden.reap_collectives()
+                use = hidden.enclosing() if hidden.by_thread else None
+                if self.budget.is_idle and operator.is_simple and not use:
+                    result = self.executor.run_idly(operator, args, kwargs)
+                    if result is not NotImplemented:
+                        return result
+                    if operator.route is Route.LISTS and not self.budget.is_idle:
+                        return self._lists(operator, args, kwargs)
+                for value in args[:2]:
+                    if type(value) is Parameter:
+                        self._note_weight(value, operator)
+                call = self._describe(operator, args, kwargs)
+                if call and (call.operands or self._makes_here(kwargs)):
+                    result = self.executor.execute(call, operator.run, args, kwargs)
+                    if use and not use.launcher:
+                        self._join(use, call, result)
                     return result
-                if operator.route is Route.LISTS and not self.budget.is_idle:
-                    return self._lists(operator, args, kwargs)
-            for value in args[:2]:
-                if type(value) is Parameter:
-                    self._note_weight(value, operator)
-            call = self._describe(operator, args, kwargs)
-            if call and (call.operands or self._makes_here(kwargs)):
-                result = self.executor.execute(call, operator.run, args, kwargs)
-                if use and not use.package:
-                    self._join(use, call, result)
-                return result
+            finally:
+                log_level.value = private.USUAL_LEVEL
         return operator.run(*args, **kwargs)  # Work on the host need not hold up other threads.
 
     def _describe(self, operator: Operator, args: Any, kwargs: Any) -> Call | None:
@@ -132,7 +123,7 @@ class Fitter:
                 self.hidden.hold(use, [buffer], is_written=True)
 
     def _reformulated(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        source = args[0 if operator.name == "prod" else -1]  # The other's is the value to fill in.
+        source = args[0 if "prod" in operator.name else -1]  # Or else the value to fill in.
         if torch.is_grad_enabled() and getattr(source, "requires_grad", False):
             self._reporter.has_another_formula(f"the gradient of {operator.name}")
         return self._kernel(operator, args, kwargs)
@@ -146,14 +137,20 @@ class Fitter:
     def _composite(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         if not all(map(calls.regular, tensors_in((args, kwargs)))):
             return self._kernel(operator, args, kwargs)
-        return self._look_inside(operator, private.COMPOSITE, args, kwargs)
+        return self._watched(private.run_kernel, operator.function, private.COMPOSITE, args, kwargs)
 
-    def _look_inside(self, operator: Operator, key: str, args: Any, kwargs: Any) -> Any:
+    def _watched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         private.push_mode(self.mode)
         try:
-            return private.run_kernel(operator.function, key, args, kwargs)
+            return function(*args, **kwargs)
         finally:
             private.pop_mode()
+
+    def _higher_order(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """It refuses to run under a mode, so the mode is on only inside the functions it calls."""
+        watched = private.tree_map_only(callable, lambda one: partial(self._watched, one), args)
+        with self.using(tensors_in((args, kwargs))):
+            return self.allocate(partial(operator.run, *watched, **kwargs))
 
     def _custom(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """It is never tried again as a whole: each allocation inside it is, by itself."""
@@ -163,7 +160,8 @@ class Fitter:
         if use is None:
             return operator.run(*args, **kwargs)
         with self.hidden.during(use):
-            return self._look_inside(operator, self._kernel_key, args, kwargs)
+            key = self._kernel_key
+            return self._watched(private.run_kernel, operator.function, key, args, kwargs)
 
     def _expose(self, call: Call) -> Use:
         use = Use()
@@ -198,7 +196,7 @@ class Fitter:
         source = operator.argument("source", args, kwargs)
         storage = source.untyped_storage() if isinstance(source, Tensor) else source
         with self.lock:
-            buffer = None if storage is None else self.buffer_of(storage)
+            buffer = self.buffer_of(storage)
             if buffer is None:
                 return operator.run(*args, **kwargs)
             self.executor.restore(buffer)
@@ -207,7 +205,36 @@ class Fitter:
                 self.executor.bring(buffer, is_written=True)
             return result
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self.lock, private.beneath_the_fitter():
+            yield
+
+    @contextmanager
+    def using(self, holders: Iterable[Any], is_written: bool = True) -> Iterator[None]:
+        """These tensors or storages stay in place, with whatever operations touch meanwhile."""
+        use = Use()
+        with self.hidden.during(use):
+            with self.working():
+                for buffer in filter(None, map(self.buffer_of, map(calls.storage_of, holders))):
+                    self.hidden.add(use, buffer, is_written)
+            yield
+
+    def allocate(self, attempt: Callable[[], Any]) -> Any:
+        """For what takes memory with no operation, on the job's current stream."""
+        rounds = count()
+        while True:
+            try:
+                with private.quietly():
+                    return attempt()
+            except RuntimeError as error:
+                refusal = self.on_demand.text_of_refusal(error)
+            with self.working():
+                self.executor.after_refusal(refusal, next(rounds))
+
     def buffer_of(self, storage: Any) -> Buffer | None:
+        if storage is None:
+            return None
         buffer: Buffer | None = storage.snugfit_buffer
         if buffer is None and storage.device == self.memory.device:
             return self.memory.adopt(storage)

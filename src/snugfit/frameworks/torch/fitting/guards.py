@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ExtensionFileLoader
-from itertools import count
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -17,7 +15,7 @@ from snugfit.frameworks.torch.fitting import calls, messages, private
 from snugfit.frameworks.torch.fitting.buffers import OFFLOADED, tensors_in
 from snugfit.frameworks.torch.fitting.executor import GRAPH
 from snugfit.frameworks.torch.fitting.fitter import Fitter
-from snugfit.frameworks.torch.fitting.hidden import Use
+from snugfit.frameworks.torch.fitting.hidden import module_of
 from snugfit.frameworks.torch.fitting.patches import Patches
 from snugfit.records.errors import DoesNotFit
 
@@ -33,15 +31,21 @@ class Guards:
         for name in ("data_ptr", "const_data_ptr"):
             patches.wrap(tensor, name, self._address)
         patches.wrap(storage, "data_ptr", self._address)
-        patches.wrap(storage, "nbytes", _size)
+        for name in () if private.swap_storages else ("nbytes", "__len__"):
+            patches.wrap(storage, name, _size)
         for name in ("__repr__", "tolist"):
-            patches.wrap(tensor, name, partial(self._access, False))
+            patches.wrap(tensor, name, self._read)
+        for name in ("__float__", "__int__", "__index__", "__bool__", "__complex__"):
+            patches.wrap(tensor, name, self._read_number)
+        for name in ("save", "save_to_buffer"):
+            patches.wrap(torch.jit.RecursiveScriptModule, name, self._read)
         for name in private.STORAGE_ACCESS:
-            patches.wrap(storage, name, partial(self._access, True))
+            patches.wrap(storage, name, self._write)
         for name in ("__dlpack__", "__getitem__", "numpy", *private.STORAGE_SHARING):
             owner = tensor if name in ("__dlpack__", "numpy") else storage
             patches.wrap(owner, name, partial(self._share, name))
-        patches.wrap(torch.utils.dlpack, "to_dlpack", partial(self._share, "to_dlpack"))
+        for module in (torch, torch.utils.dlpack):
+            patches.wrap(module, "to_dlpack", partial(self._share, "to_dlpack"))
         for name in ("to", "cuda", "clone"):
             patches.wrap(storage, name, self._allocate)
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
@@ -62,16 +66,14 @@ class Guards:
         if fitter is None:
             return original(holder)
         frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") == private.STORAGE_MODULE:
+        while frame.f_back and module_of(frame) in private.PASSES_ADDRESSES:
             frame = frame.f_back
-        caller = frame.f_globals.get("__name__", "")
+        caller = module_of(frame)
         is_interface = frame.f_code.co_name == "__cuda_array_interface__"
-        with working(fitter):
-            storage = _storage_of(holder)
-            buffer = None if storage is None else fitter.buffer_of(storage)
+        with fitter.working():
+            buffer = fitter.buffer_of(storage := calls.storage_of(holder))
             if buffer is None or not buffer.size or caller.startswith(_OWN_CALLERS):
                 return original(holder)
-            package = caller.partition(".")[0]
             if caller.startswith(private.COMPARES_ADDRESSES) and not is_interface:
                 if fitter.memory.transfers:
                     offset = 0 if holder is storage else holder.storage_offset() * holder.itemsize
@@ -80,55 +82,54 @@ class Guards:
                 buffer.recipe = ()
             elif fitter.executor.is_capturing:
                 buffer.kept_by = GRAPH
-            elif package in private.LAUNCHES_KERNELS or _is_in_a_call(fitter):
-                fitter.hidden.add(fitter.hidden.launch_by(package), buffer)
+            elif caller.startswith(private.LAUNCHES_KERNELS) or _is_in_a_call(fitter):
+                fitter.hidden.add(fitter.hidden.launch(), buffer)
             else:
                 fitter.executor.keep(storage, f"{caller}, which took data_ptr()")
             return original(holder)
 
-    def _access(self, is_written: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """The first argument may be written, and any other is read."""
+    def _read(self, original: Function, holder: Any, *args: Any, **kwargs: Any) -> Any:
+        """A scripted module is saved by C++ code, which reads all of its tensors."""
         fitter = self._fitter()
         if fitter is None:
-            return original(*args, **kwargs)
-        use = Use()
-        try:
-            with working(fitter):
-                for place, storage in enumerate(map(_storage_of, args)):
-                    if buffer := None if storage is None else fitter.buffer_of(storage):
-                        fitter.hidden.add(use, buffer, is_written and not place)
-                if original.__name__ == "resize_" and use.buffers:
-                    return fitter.executor.allocate(partial(original, *args, **kwargs))
-            return original(*args, **kwargs)
-        finally:
-            with fitter.lock:
-                fitter.hidden.end(use)
+            return original(holder, *args, **kwargs)
+        is_module = isinstance(holder, torch.nn.Module)
+        with fitter.using(holder.state_dict().values() if is_module else [holder], False):
+            return original(holder, *args, **kwargs)
+
+    def _read_number(self, original: Function, tensor: Any) -> Any:
+        """`torch.tensor` reads each tensor in a list this way, with every dispatch mode off."""
+        buffer = getattr(calls.storage_of(tensor), "snugfit_buffer", None)
+        if buffer and buffer.away and (fitter := self._fitter()):
+            with fitter.working():
+                fitter.executor.restore(buffer)
+        return original(tensor)
+
+    def _write(self, original: Function, storage: Any, *args: Any, **kwargs: Any) -> Any:
+        fitter = self._fitter()
+        if fitter is None:
+            return original(storage, *args, **kwargs)
+        with fitter.using([storage]), fitter.using(args, is_written=False):
+            if original.__name__ != "resize_":
+                return original(storage, *args, **kwargs)
+            return fitter.allocate(partial(original, storage, *args, **kwargs))
 
     def _share(self, name: str, original: Function, holder: Any, *args: Any, **kwargs: Any) -> Any:
         fitter = self._fitter()
         if fitter and not (name == "numpy" and fitter.memory.transfers):
-            with working(fitter):
-                if (storage := _storage_of(holder)) is not None:
+            with fitter.working():
+                if (storage := calls.storage_of(holder)) is not None:
                     fitter.executor.keep(storage, f"{name}(), which shares memory")
         return original(holder, *args, **kwargs)
 
     def _allocate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """These make a storage with no operation, as `torch.load` and `deepcopy` do."""
-        fitter = self._fitter()
-        if fitter is None:
-            return original(*args, **kwargs)
-        rounds = count()
-        while True:
-            try:
-                return original(*args, **kwargs)
-            except RuntimeError as error:
-                refusal = fitter.on_demand.text_of_refusal(error)
-            with working(fitter):
-                fitter.executor.after_refusal(refusal, next(rounds))
+        fitter, attempt = self._fitter(), partial(original, *args, **kwargs)
+        return fitter.allocate(attempt) if fitter else attempt()
 
     def _begin_capture(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if fitter := self._fitter():
-            with working(fitter):
+            with fitter.working():
                 try:
                     fitter.executor.restore_all()
                 except DoesNotFit:
@@ -158,19 +159,8 @@ class Guards:
         fitter = self._fitter()
         if fitter is None:
             return original(*args, **kwargs)
-        use = Use()
-        with fitter.hidden.during(use):
-            with working(fitter):
-                for storage in map(_storage_of, tensors_in((args, kwargs))):
-                    if buffer := None if storage is None else fitter.buffer_of(storage):
-                        fitter.hidden.add(use, buffer)
+        with fitter.using(tensors_in((args, kwargs))):
             return original(*args, **kwargs)
-
-
-@contextmanager
-def working(fitter: Fitter) -> Iterator[None]:
-    with fitter.lock, private.beneath_the_fitter():
-        yield
 
 
 def _compiled_functions(module: ModuleType) -> Iterator[tuple[Any, str]]:
@@ -189,17 +179,10 @@ def _compiled_functions(module: ModuleType) -> Iterator[tuple[Any, str]]:
 
 def _is_in_a_call(fitter: Fitter) -> bool:
     use = fitter.hidden.enclosing()
-    return use is not None and not use.package
+    return use is not None and not use.launcher
 
 
 def _size(original: Function, storage: Any) -> Any:
     buffer = storage.snugfit_buffer
     is_away = buffer and buffer.away >= OFFLOADED and private.is_watching()
     return buffer.size if is_away else original(storage)
-
-
-def _storage_of(holder: Any) -> Any:
-    if isinstance(holder, torch.UntypedStorage):
-        return holder
-    is_plain = isinstance(holder, torch.Tensor) and not private.is_wrapper(holder)
-    return holder.untyped_storage() if is_plain and calls.regular(holder) else None

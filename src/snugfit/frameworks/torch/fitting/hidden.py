@@ -20,8 +20,8 @@ from snugfit.frameworks.torch.fitting.executor import Executor
 
 
 class Use:
-    def __init__(self, package: str = "") -> None:
-        self.package = package  # If given, the use lasts while that package's code is running.
+    def __init__(self, launcher: FrameType | None = None) -> None:
+        self.launcher = launcher  # If given, the use lasts until that call returns.
         self.buffers: dict[Buffer, bool] = {}  # Whether each may be written.
 
 
@@ -56,7 +56,8 @@ class HiddenUses:
     def during(self, use: Use) -> Iterator[None]:
         """Whatever this thread's operations touch or make meanwhile joins the use."""
         thread = threading.get_ident()
-        outer = self.by_thread.get(thread)
+        with self.lock:
+            outer = self.enclosing()
         self.by_thread[thread] = use
         try:
             yield
@@ -74,13 +75,19 @@ class HiddenUses:
         """This thread's use, if it is still going on."""
         thread = threading.get_ident()
         use = self.by_thread.get(thread)
-        if use and use.package and not _is_running(use.package):
+        if use and use.launcher and use.launcher not in _frames():
             self.end(self.by_thread.pop(thread))
             return None
         return use
 
-    def launch_by(self, package: str) -> Use:
-        return self.enclosing() or self.by_thread.setdefault(threading.get_ident(), Use(package))
+    def launch(self) -> Use:
+        """The use by the kernel that this thread is launching, or by a call that encloses it."""
+        if use := self.enclosing():
+            return use
+        *_, outermost = (
+            one for one in _frames() if module_of(one).startswith(private.LAUNCHES_KERNELS)
+        )
+        return self.by_thread.setdefault(threading.get_ident(), Use(outermost))
 
     def start_collective(self, use: Use, result: Any) -> None:
         """One that returns no work is queued on the current stream, like any kernel."""
@@ -109,11 +116,15 @@ class HiddenUses:
         self.end(use)
 
 
-def _is_running(package: str) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] != package:
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame:
+        yield frame
         frame = frame.f_back
-    return frame is not None
 
 
 @contextmanager

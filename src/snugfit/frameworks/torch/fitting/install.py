@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import inspect
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from snugfit.frameworks.torch.fitting.budget import Budget, CardBudget
 from snugfit.frameworks.torch.fitting.buffers import tensors_in
 from snugfit.frameworks.torch.fitting.first_step import check_first_step
 from snugfit.frameworks.torch.fitting.fitter import Fitter, run_as_it_is
-from snugfit.frameworks.torch.fitting.guards import Guards, working
+from snugfit.frameworks.torch.fitting.guards import Guards
+from snugfit.frameworks.torch.fitting.hidden import module_of
 from snugfit.frameworks.torch.fitting.memory import Memory
 from snugfit.frameworks.torch.fitting.messages import Outcome, Reporter
 from snugfit.frameworks.torch.fitting.operators import OPERATORS, Operator, Route, operator_of
@@ -117,6 +119,7 @@ class Installation:
         for name in ("svdvals", "eigvalsh"):
             patches.wrap(torch.linalg, name, partial(self._find_spectrum, name))
         self._regroup_optimizers()
+        patches.callback(private.mend_ctc_loss())
         patches.callback(private.fuse_torchscript, private.fuse_torchscript(False))
         patches.enter_context(self._watching())
         signals.hold_back(patches)
@@ -194,7 +197,7 @@ class Installation:
         fitter = self.fitter
         is_outermost = private.is_watching() and private.graph_task() == -1
         if fitter and is_outermost and not fitter.executor.is_capturing:
-            with working(fitter):
+            with fitter.working():
                 fitter.executor.after_backward()
                 if fitter.steps.backward_passes == 1:
                     check_first_step(fitter.steps, self._optimizers)
@@ -224,11 +227,26 @@ class Installation:
             self.fitter.budget.follow_jobs_cap()
 
     def _compile(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """Libraries compile helpers as they load, which the job may never call."""
-        is_module = bool(args) and isinstance(args[0], torch.nn.Module)
-        if is_module or "-packages" not in sys._getframe(2).f_code.co_filename:
+        """Libraries compile helpers as they load, so nothing is said until one is called."""
+        compiled = original(*args, **kwargs)
+        is_needed = module_of(sys._getframe(2)).startswith(private.TRACES_FUNCTIONS)
+        if isinstance(compiled, torch.nn.Module):
             self.reporter.may_round(messages.COMPILE)
-        return original(*args, **kwargs)
+        if not (inspect.isfunction(compiled) and (args or "model" in kwargs)):
+            return compiled
+
+        @wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_needed:
+                self.reporter.may_round(messages.COMPILE)
+                return compiled(*args, **kwargs)
+            private.compile_eagerly(False)
+            try:
+                return compiled(*args, **kwargs)
+            finally:
+                private.compile_eagerly(self in _installed)
+
+        return call
 
     def _find_spectrum(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Under a dispatch mode PyTorch finds the vectors too, as it does for a gradient."""
@@ -237,7 +255,8 @@ class Installation:
 
     def _stop_compiling(self) -> None:
         if self in _installed:
-            self._patches.callback(private.run_eagerly())
+            private.compile_eagerly(True)
+            self._patches.callback(private.compile_eagerly, False)
 
     def finish(self) -> None:
         if os.getpid() != self._process or self not in _installed:
@@ -245,7 +264,7 @@ class Installation:
         if self.fitter and self.fitter.steps.is_refused:
             return  # The refusal is the last word.
         if self.fitter:
-            with working(self.fitter):
+            with self.fitter.working():
                 self.fitter.executor.end_step(is_last=True)
         elif self._has_worked_on_host:
             self.reporter.say(messages.NEVER_ON_CARD)
@@ -254,7 +273,7 @@ class Installation:
     def close(self) -> None:
         self.finish()
         if fitter := self.fitter:
-            with working(fitter):
+            with fitter.working():
                 fitter.budget.close()
                 fitter.executor.restore_all()
                 fitter.memory.forget_all()

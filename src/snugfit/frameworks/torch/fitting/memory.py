@@ -1,6 +1,10 @@
 """Knows where each buffer is, and moves it. What to move is decided elsewhere.
 
 Its methods run under the fitter's lock, beneath the dispatch mode, and on the home stream.
+
+Where PyTorch can swap two storages' memory, an offloaded storage keeps its size and points at its
+copy in pinned memory. A kernel can reach that over the link, so even code that we can't see finds
+the right values. A dropped one points nowhere.
 """
 
 from __future__ import annotations
@@ -8,6 +12,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,10 +37,8 @@ _NOWHERE = 1 << 60
 @dataclass
 class Totals:
     offloaded: int = 0
-    fetched: int = 0
     dropped: int = 0
     recomputed: int = 0
-    replayed_calls: int = 0
 
 
 class Memory:
@@ -82,6 +85,8 @@ class Memory:
             else:
                 self.absent.discard(buffer)
                 self.absent_bytes -= buffer.size
+            if buffer.stays_on_host and self.transfers:
+                self.transfers.follow_users(buffer)
             if buffer.copy:
                 self.forget_copy(buffer)
             if buffer.program:
@@ -103,9 +108,6 @@ class Memory:
             self._next_identity += (buffer.size // 512 + 2) * 512
         return buffer.identity
 
-    def placeholder(self, size: int) -> Any:
-        return private.placeholder_storage(_NOWHERE, self.device, size)
-
     def forget_all(self) -> None:
         for buffer in self.present:
             if (storage := buffer()) is not None:
@@ -119,7 +121,7 @@ class Memory:
         if not self.transfers or not self.reserve_copy(buffer):
             return False
         self.transfers.follow_users(buffer)
-        self.transfers.start(buffer, storage, is_outward=True)
+        self.transfers.start(buffer, tensor_on(storage, torch.uint8), is_outward=True)
         self.totals.offloaded += buffer.size
         return True
 
@@ -132,6 +134,22 @@ class Memory:
                 self.forget_copy(spare.pop())
                 buffer.copy = self.host.allocate(buffer.size)
         return buffer.copy is not None
+
+    def make_on_host(self, like: Any) -> Any:
+        """A tensor with the layout of that meta tensor, which starts life offloaded, or None."""
+        size = like.untyped_storage().nbytes()
+        if private.swap_storages:
+            storage = torch.UntypedStorage(0, device=self.device)
+            private.swap_storages(storage, private.storage_at(0, self.device, size))
+        else:
+            storage = self.insist(size, partial(torch.UntypedStorage, size, device=self.device))
+        tensor = tensor_on(storage, like.dtype, 0, like.shape, like.stride())
+        buffer = self.track(storage)
+        buffer.kept_by = None
+        if not self.reserve_copy(buffer):
+            return None
+        self._vacate(buffer, OFFLOADED)
+        return tensor
 
     def offload(self, buffer: Buffer) -> bool:
         if not self.start_offload(buffer):
@@ -151,21 +169,21 @@ class Memory:
         self._vacate(buffer, DROPPED)
 
     def _vacate(self, buffer: Buffer, state: int) -> None:
-        storage = buffer()
-        if self.transfers:
-            self.transfers.finish(buffer)
-            if buffer.streams:
-                self.transfers.hold_back_users(buffer)
-        self.mark_absent(buffer, state)
-        if storage is not None:
-            private.resize_storage(storage, 0)
-
-    def mark_absent(self, buffer: Buffer, state: int) -> None:
-        buffer.away = state
+        self.settle(buffer)
+        if buffer.streams and self.transfers:
+            self.transfers.hold_back_users(buffer)
+        buffer.away, size = state, buffer.size
         self.present.remove(buffer)
         self.absent.add(buffer)
-        self.used -= buffer.size
-        self.absent_bytes += buffer.size
+        self.used -= size
+        self.absent_bytes += size
+        if (storage := buffer()) is None:
+            return
+        if private.swap_storages:
+            address = buffer.copy.address if buffer.copy else 0
+            private.swap_storages(storage, private.storage_at(address, self.device, size))
+        else:
+            private.resize_storage(storage, 0)
 
     def _mark_present(self, buffer: Buffer, state: int) -> None:
         buffer.away, buffer.used = state, self.tick
@@ -178,16 +196,22 @@ class Memory:
         """The card may refuse, and then nothing has changed."""
         storage = buffer()
         if self.transfers and storage is not None:
-            private.resize_storage(storage, buffer.size)
+            if private.swap_storages:
+                on_card = torch.empty(buffer.size, dtype=torch.uint8, device=self.device)
+            else:
+                private.resize_storage(storage, buffer.size)
+                on_card = tensor_on(storage, torch.uint8)
             self._mark_present(buffer, ARRIVING)
-            self.transfers.start(buffer, storage, is_outward=False)
-            self.totals.fetched += buffer.size
+            self.transfers.start(buffer, on_card, is_outward=False)
 
     def settle(self, buffer: Buffer) -> None:
-        if self.transfers:
-            self.transfers.finish(buffer)
-        if buffer.away == ARRIVING:
-            buffer.away = PRESENT
+        """Waits for any copy of it that is under way."""
+        if self.transfers and buffer in self.transfers.under_way:
+            on_card = self.transfers.finish(buffer)
+            if buffer.away == ARRIVING:
+                buffer.away = PRESENT
+                if private.swap_storages and (storage := buffer()) is not None:
+                    private.swap_storages(storage, on_card.untyped_storage())
 
     def settle_all(self) -> None:
         for buffer in list(self.transfers.under_way) if self.transfers else ():
@@ -201,7 +225,7 @@ class Memory:
             if buffer.away == DROPPED:
                 self._recompute(buffer)
         for buffer in buffers:
-            if buffer.away == OFFLOADED:
+            if buffer.away == OFFLOADED and not buffer.stays_on_host:
                 self.insist(buffer.size, self.start_fetch, buffer)
         for buffer in buffers:
             if buffer.away:
@@ -224,7 +248,6 @@ class Memory:
             self.bring(program.sources)
             self._fill(buffer, storage, run_program(program, buffer, self.insist))
             self.totals.recomputed += buffer.size
-            self.totals.replayed_calls += len(program.calls)
             del self.locked[depth:], program
             self._release_sources(buffer)
             waiting.pop()
@@ -254,7 +277,7 @@ class Memory:
         """Whatever needs the old value gets it now, and nothing can come to need it."""
         if buffer.dependents:
             self.recompute_dependents(buffer)
-        if buffer.copy:
+        if buffer.copy and buffer.away != OFFLOADED:
             self.forget_copy(buffer)
         buffer.version += 1
         buffer.recipe = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from snugfit.sizing.schedule import Schedule
 if TYPE_CHECKING:
     from snugfit.frameworks.torch.fitting.steps import Steps
 
-_TO_SPARE = 1.05
+_TO_SPARE = _NOTICEABLE = 1.05
 COMPILE = "torch.compile is off under `fit`. The job runs eagerly, and has eager mode's results."
 NO_GPU = "PyTorch sees no GPU here. Give --device cpu to keep its tensors in RAM within a budget."
 NOT_MAIN_THREAD = "PyTorch runs unchanged, since a thread other than the main one imported it."
@@ -61,6 +62,7 @@ class Reporter:
         self.steps: Steps | None = None
         self._say = say
         self._said: set[object] = set()
+        self._slowdowns: dict[bool, float] = {}  # The last that was given, for training or not.
 
     def say(self, message: str, topic: object = None, any_rank: bool = False) -> None:
         """Once for each topic. Of a machine's ranks, which do much the same, the first speaks."""
@@ -88,25 +90,36 @@ class Reporter:
         ]
         if schedule.recomputed_seconds:
             share = schedule.recomputed_seconds / schedule.stock_seconds
-            lines.append(f"  - activations are recomputed, which adds {share:.0%} to its work")
+            added = f"{share:.0%}" if share >= 0.01 else "under 1%"
+            lines.append(f"  - activations are recomputed, which adds {added} to its work")
         if schedule.fetched_bytes:
             host_bytes = max(memory.host.peak, min(schedule.host_bytes, memory.host.capacity))
             lines.append(
-                f"  - {format_size(schedule.offloaded_bytes)} is offloaded and "
-                f"{format_size(schedule.fetched_bytes)} fetched, through "
-                f"{format_size(host_bytes)} of host RAM"
+                f"  - tensors are offloaded to {format_size(host_bytes)} of host RAM, and each "
+                f"step fetches {format_size(schedule.fetched_bytes)}"
             )
         exactness = (
             "" if self.outcome.changes_results else " The results are the same, bit for bit."
         )
         lines.append(f"Expect it to take {schedule.slowdown:.2f}x as long (modelled).{exactness}")
+        told = self._slowdowns.setdefault(is_training, schedule.slowdown)
         self.say("\n".join(lines), ("step", is_training))
+        if schedule.slowdown > _NOTICEABLE * told:
+            self._slowdowns[is_training] = schedule.slowdown
+            self.say(f"The schedule has changed. Now expect {schedule.slowdown:.2f}x (modelled).")
 
     def ran_by_rows(self, name: str, is_exact: bool) -> None:
         self.outcome.by_rows += [name] * (name not in self.outcome.by_rows)
         effect = "to the same bits" if is_exact else "so its result may differ by rounding"
         tell = self.say if is_exact else self.may_round
         tell(f"One call of {name} is too large for the card. It runs by rows, {effect}.")
+
+    def left_on_host(self, size: int) -> None:
+        message = (
+            f"A tensor of {format_size(size)} is too large for the card, so kernels use it in host "
+            "RAM. That gives the same bits, but is slower than any time that is given here."
+        )
+        self.say(message, "on host")
 
     def may_round(self, why: str) -> None:
         self.outcome.changes_results = True
@@ -132,7 +145,7 @@ class Reporter:
                 f"To keep within {pool}, {format_size(totals.offloaded)} was offloaded to host RAM "
                 f"and {format_size(totals.recomputed)} was recomputed, in all."
             )
-        elif 0 < budget.peak <= budget.pool and not self._said:
+        elif 0 < budget.peak <= budget.pool and not (self._said or hasattr(sys, "last_value")):
             self.say(f"The job ran unchanged: its tensors peaked at {peak}, of {pool}.")
         if budget.peak > budget.pool and not memory.transfers:
             self.say(f"The job's tensors went over the budget of {pool}, to {peak}.")

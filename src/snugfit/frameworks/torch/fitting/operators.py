@@ -22,6 +22,7 @@ class Route(IntEnum):
     COMPOSITE = auto()  # Made of other operators. Only seen whole where autograd is off.
     CUSTOM = auto()  # Another library's, which may do anything with what it touches.
     COLLECTIVE = auto()  # It goes on after it returns.
+    HIGHER_ORDER = auto()  # It takes functions, as `cond` and `flex_attention` do.
     REBIND = auto()  # It changes which memory a tensor looks into, or who may use that.
 
 
@@ -48,7 +49,7 @@ _REPEATABLE = PRODUCTS | _names(
     softplus_backward _softmax_backward_data _log_softmax_backward_data"""
 )
 # Kernels change these arguments although no schema says so.
-_STATISTICS = _names("running_mean running_var")
+_STATISTICS = _names("running_mean running_var running_min running_max")
 _CHANGED_IN_SECRET = _STATISTICS | _names("dropout_state reserve noise")
 _LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _BACK_ENDS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -61,6 +62,10 @@ class Operator:
     )  # fmt: skip
 
     def __init__(self, function: Any) -> None:
+        if private.is_higher_order(function):
+            self.run, self.route = function, Route.HIGHER_ORDER
+            self.is_product = False
+            return
         schema = private.schema(function)
         self.function, self.run = function, private.direct(function)
         library, _, name = schema.name.partition("::")
@@ -80,10 +85,12 @@ class Operator:
         secret = _CHANGED_IN_SECRET
         if name.endswith(("backward", "_no_training", "_no_update", "_functional")):
             secret -= _STATISTICS
+        # A schema that was inferred from a C++ function says nothing of what it changes.
+        is_vague = self.route is Route.CUSTOM and (not schema.returns or "_0" in self.names)
         self.written = frozenset(
             key
             for place, one in enumerate(schema.arguments)
-            if (one.alias_info and one.alias_info.is_write) or one.name in secret
+            if (one.alias_info and one.alias_info.is_write) or one.name in secret or is_vague
             for key in (place, one.name)
         )
         self.statistics = frozenset(
@@ -122,7 +129,7 @@ def _route(function: Any, library: str, name: str) -> Route:
         return Route.NONE if library in ("prim", "profiler") else Route.CUSTOM
     if name in ("set_", "record_stream"):
         return Route.REBIND
-    if name == "prod" or (name.startswith("masked_fill") and "Tensor" in function.name()):
+    if name in private.OTHER_GRADIENTS or (name.startswith("masked_fill") and "Tensor" in function.name()):
         return Route.REFORMULATED
     if name.startswith(_LIST_PREFIXES):
         return Route.LISTS

@@ -26,6 +26,7 @@ class Block(NamedTuple):
     start: int
     size: int
     bytes: Any  # A tensor.
+    address: int  # Where a kernel finds it, or 0 if it can't.
 
 
 class PinnedMemory:
@@ -33,7 +34,7 @@ class PinnedMemory:
         """`ram` is for the whole process."""
         self._ram = self.capacity = ram
         self.reserved = self.used = self.peak = 0
-        self._slabs: list[Any] = []
+        self._slabs: list[tuple[Any, int]] = []  # Each with its address, as a block has.
         self._holes: list[tuple[int, int, int]] = []  # A slab, a start and an end.
         self._freed: dict[int, list[Block]] = defaultdict(list)  # Steps repeat their sizes.
 
@@ -60,7 +61,8 @@ class PinnedMemory:
         self._holes.remove(hole)
         if (rest := start + round_up(size, _ALIGNMENT)) < end:
             self._holes.append((slab, rest, end))
-        return Block(slab, start, size, self._slabs[slab][start : start + size])
+        memory, address = self._slabs[slab]
+        return Block(slab, start, size, memory[start : start + size], address and address + start)
 
     def _merge_freed(self) -> None:
         holes = self._holes + [
@@ -92,9 +94,9 @@ class PinnedMemory:
             return False
         try:
             memory = torch.empty(slab, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._slabs.append((memory, memory.data_ptr()))
         except RuntimeError:  # The system pins no more. Copies then block, but are still right.
-            memory = torch.empty(slab, dtype=torch.uint8, device="cpu")
-        self._holes.append((len(self._slabs), 0, slab))
-        self._slabs.append(memory)
+            self._slabs.append((torch.empty(slab, dtype=torch.uint8, device="cpu"), 0))
+        self._holes.append((len(self._slabs) - 1, 0, slab))
         self.reserved += slab
         return True

@@ -32,7 +32,7 @@ class Recording:
             for position, operation in enumerate(operations)
             for index, number in enumerate(operation.makes)
         }
-        sizes = [buffer.size for buffer in self.buffers]
+        sizes = [0 if buffer.stays_on_host else buffer.size for buffer in self.buffers]
         ends = {
             number: len(trace)
             if one.died is None
@@ -47,7 +47,7 @@ class Recording:
         if memory.transfers:
             space = limit - sum(sizes[one] for one in fixed if ends[one] - self._birth(one) > 1)
             operations = [_within(one, sizes, int(max(space, limit / 2))) for one in operations]
-        self.step = Step(sizes, operations, ends, fixed)
+        self.step = Step(sizes, operations, ends, fixed, may_end_dropped=not memory.transfers)
 
     def _birth(self, number: int) -> int:
         return self.made_at.get(number, (-2, 0))[0]
@@ -144,7 +144,8 @@ class Follower:
             self.memory.offload(buffer)
 
     def _fetch(self, plan: Plan, action: Action, buffer: Buffer) -> None:
-        if buffer.away == OFFLOADED and self.memory.used + buffer.size <= self.budget.ceiling:
+        fits = self.memory.used + buffer.size <= self.budget.ceiling
+        if fits and buffer.away == OFFLOADED and not buffer.stays_on_host:
             try:  # noqa: SIM105  `suppress` costs as much as starting the copy.
                 self.memory.start_fetch(buffer)
             except torch.OutOfMemoryError:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C = BINDINGS = torch._C
@@ -18,16 +20,29 @@ _C = BINDINGS = torch._C
 graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda _: 0)
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", lambda: 0)
+set_stream: Callable[[int, int, int], None] = getattr(_C, "_cuda_setStream", lambda *_: None)
 push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = partial(_C._pop_torch_dispatch_stack, None)
 without_torch_function = _C.DisableTorchFunction
 storage_bytes = _C.StorageBase.nbytes
+storage_at = _C._construct_storage_from_data_pointer  # Of an address, a device and a size.
 resize_storage = _C.StorageBase.resize_
 swap_storages = getattr(_C.StorageBase, "_swap_data_ptr_", None)  # Older releases copy instead.
+
+tree_map_only = _pytree.tree_map_only
+# At its default level, 1, PyTorch's C++ code logs a warning when the card refuses a request.
+log_level = ctypes.c_int()
+with suppress(ValueError):  # A build with gflags keeps it elsewhere.
+    log_level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
+USUAL_LEVEL = log_level.value
+QUIET = 2 if USUAL_LEVEL == 1 else USUAL_LEVEL
 
 COMPOSITE = "CompositeImplicitAutograd"
 # Older releases must be told when a weak reference has given a storage back to Python.
 fix_weak_reference = _C.StorageBase._fix_weakref if torch.__version__ < "2.13" else None
+
+# Their gradients have another formula under any dispatch mode.
+OTHER_GRADIENTS = ("prod", "cumprod") if torch.__version__ < "2.14" else ("prod",)
 
 OPTIMIZER_GROUPING = "_group_tensors_by_device_and_dtype"
 # Methods of a storage that reach its memory with no operation, and those that let another
@@ -54,22 +69,39 @@ COMPARES_ADDRESSES = (
     "transformers.trainer",
 )
 # These hand an address to a kernel, and are done with it when they return.
-LAUNCHES_KERNELS = ("triton", "bitsandbytes")
-# Its wrappers pass an address on to their own caller.
-STORAGE_MODULE = "torch.storage"
+LAUNCHES_KERNELS = ("triton.", "bitsandbytes.functional", "bitsandbytes.backends.")
+# These pass an address on to their own caller, as does the code that Triton writes, with no name.
+PASSES_ADDRESSES = ("torch.storage", "")
+# These call `torch.compile` only to find the tensors that a function uses, for their gradients.
+TRACES_FUNCTIONS = ("torch._higher_order_ops.", "torch.nn.attention.")
 SANITIZER_MODULE = "torch.cuda._sanitizer"
 
 
 class Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Its wrapper costs as much as an operation, and `run_eagerly` does its job.
+        return False  # Its wrapper costs as much as an operation, and nothing is compiled.
 
 
 def is_watching() -> bool:
     """Whether this thread's operations reach the fitter, as they don't while it handles one."""
     count = _C._len_torch_dispatch_stack()
     return count > 0 and any(isinstance(_C._get_dispatch_stack_at(at), Mode) for at in range(count))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    log_level.value = QUIET
+    try:
+        yield
+    finally:
+        log_level.value = USUAL_LEVEL
 
 
 @contextmanager
@@ -80,9 +112,11 @@ def beneath_the_fitter() -> Iterator[None]:
         modes.append(pop_mode())
     try:
         with (
+            quietly(),
             without_torch_function(),
             _C._AutoDispatchBelowADInplaceOrView(),
             _C._DisableAutocast(),
+            _C._DisableFuncTorch(),
         ):
             yield
     finally:
@@ -130,8 +164,13 @@ def is_weight(tensor: Any) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
-def placeholder_storage(address: int, device: Any, size: int) -> Any:
-    return _C._construct_storage_from_data_pointer(address, device, size)
+def stream_name(stream: Any) -> tuple[int, int, int]:
+    """What `set_stream` takes."""
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def is_higher_order(function: Any) -> bool:
+    return isinstance(function, torch._ops.HigherOrderOperator)
 
 
 def build_literals_on_host(is_on: bool) -> None:
@@ -146,13 +185,26 @@ def fuse_torchscript(is_on: bool) -> bool:
     return was_on
 
 
-def run_eagerly() -> Callable[[], None]:
-    """Turns `torch.compile` off, and returns what turns it on again."""
+def compile_eagerly(is_eager: bool) -> None:
     if hasattr(torch.compiler, "set_stance"):
-        torch.compiler.set_stance("force_eager")
-        return partial(torch.compiler.set_stance, "default")
-    torch._dynamo.config.disable = True
-    return partial(setattr, torch._dynamo.config, "disable", False)
+        torch.compiler.set_stance("force_eager" if is_eager else "default")
+    else:
+        torch._dynamo.config.disable = is_eager
+
+
+def mend_ctc_loss() -> Callable[[], None]:
+    """Under any dispatch mode, it rejects lengths on the host. Returns what undoes this."""
+    losses, library = torch.ops.aten.ctc_loss, torch.library.Library("aten", "IMPL")
+
+    def loss(scores: Any, targets: Any, *rest: Any) -> Any:
+        if rest[0].is_cuda and rest[1].is_cuda:
+            return run_kernel(losses.Tensor, COMPOSITE, (scores, targets, *rest), {})
+        lengths = [one.flatten().tolist() for one in rest[:2]]
+        return losses.IntList(scores, targets, *lengths, *rest[2:])
+
+    for key in ("AutogradCUDA", "CUDA"):
+        library.impl(losses.Tensor, loss, key)
+    return library._destroy  # type: ignore[no-any-return]
 
 
 def memory_fraction(device: Any) -> float:
@@ -161,6 +213,8 @@ def memory_fraction(device: Any) -> float:
 
 
 def expand_segments() -> None:
+    # PyTorch then asks the card for a feature of multi-node NVLink, and warns if it has none.
+    warnings.filterwarnings("ignore", "nvmlDeviceGetGpuFabricInfoV failed")
     setter = getattr(_C, "_accelerator_setAllocatorSettings", None)
     (setter or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
 
@@ -191,8 +245,8 @@ def _kernel_settings() -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
         getter, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
         kinds = [(library, kind) for library in ("cuda", "mkldnn") for kind in ("matmul", "conv")]
         pairs += [(partial(getter, *kind), partial(setter, *kind)) for kind in kinds]
-    return pairs
+    return [*pairs, (torch.get_default_dtype, torch.set_default_dtype)]
 
 
-# The switches that choose the kernel of a product or a convolution, as getters and setters.
+# The switches that choose a kernel or the type of its result, as getters and setters.
 KERNEL_SETTINGS = _kernel_settings()

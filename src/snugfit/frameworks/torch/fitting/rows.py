@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.frameworks.torch.fitting import private
 from snugfit.frameworks.torch.fitting.buffers import OFFLOADED, Buffer, Call, tensor_on, tensors_in
 from snugfit.frameworks.torch.fitting.on_demand import NoRoom, OnDemand
 from snugfit.frameworks.torch.fitting.operators import Operator, Route
@@ -84,7 +83,7 @@ def is_exact(operator: Operator) -> bool | None:
         return None
     if operator.route is Route.LISTS or operator.is_pointwise or name in _ELEMENTWISE:
         return True
-    if name.startswith((*_SOFTMAX, "nll_loss_")) or name in ("mm", "addmm", "sum"):
+    if name.startswith((*_SOFTMAX, "nll_loss_")) or name in ("mm", "addmm", "bmm", "sum"):
         return name == "nll_loss_backward"
     return None
 
@@ -99,6 +98,9 @@ def split_of(operator: Operator, args: Any, kwargs: Any) -> Split | None:
         return _broadcast(tensors, whole=operator.argument("dim", args, kwargs))
     if name in ("mm", "addmm"):
         return _product(args) if len(args) == len(tensors) == len({*map(id, tensors)}) else None
+    if name == "bmm":
+        rows, elements = len(args[0]), prod(args[0].shape[:2]) * args[1].shape[2]
+        return Split(rows, dict.fromkeys(map(id, tensors), 0), 0, elements)
     if name.startswith("nll_loss_"):
         return _loss(operator, args, kwargs)
     return _sum(operator, args, kwargs) if name == "sum" else _broadcast(tensors)
@@ -113,13 +115,17 @@ class Rows:
     def is_needed(self, call: Call) -> bool:
         return _signature(call) in self.needed
 
+    def can_run(self, call: Call, args: Any, kwargs: Any) -> bool:
+        if call.operator.name == "cat" and not kwargs and len(call.operands) == len(args[0]):
+            # With more dimensions, the result's layout depends on those of the inputs.
+            return args[0][0].dim() < 4 and len({(one.dtype, one.dim()) for one in args[0]}) == 1
+        split = split_of(call.operator, args, kwargs)
+        return split is not None and split.rows > 1
+
     def run(self, call: Call, args: Any, kwargs: Any, refusal: str) -> Any:
         operator = call.operator
-        if operator.name == "cat" and not kwargs and len(call.operands) == len(args[0]):
-            return self._concatenate(call, refusal, *args)
-        split = split_of(operator, args, kwargs)
-        if split is None or split.rows < 2:
-            raise NoRoom(refusal)
+        if (split := split_of(operator, args, kwargs)) is None:
+            return self._concatenate(call, *args)
         is_mean = operator.name == "nll_loss_forward" and args[3] == _MEAN
         if is_mean:
             args = (*args[:3], _SUM, *args[4:])
@@ -153,12 +159,9 @@ class Rows:
         whole = results.whole()
         return (whole[0] / whole[1], whole[1]) if is_mean else whole
 
-    def _concatenate(self, call: Call, refusal: str, tensors: list[Any], dim: int = 0) -> Any:
+    def _concatenate(self, call: Call, tensors: list[Any], dim: int = 0) -> Any:
         """One input at a time, as for the buckets that DDP broadcasts at its start."""
         memory, first = self.memory, tensors[0]
-        # With more dimensions, the result's layout depends on those of the inputs.
-        if first.dim() > 3 or len({(one.dtype, one.dim()) for one in tensors}) > 1:
-            raise NoRoom(refusal)
         shape, lengths = list(first.shape), [one.shape[dim] for one in tensors]
         shape[dim] = sum(lengths)
         result = self.on_demand.insist(prod(shape) * first.itemsize, first.new_empty, shape)
@@ -183,7 +186,7 @@ class Rows:
             buffer.version += 1
         for buffer in filter(None, buffers.values()):
             if buffer not in staying and not (buffer.kept_by or buffer.exposed):
-                self._to_host(buffer, refusal)
+                self.to_host(buffer, refusal)
         memory.bring(staying)
         for buffer in call.writes:
             buffer.recipe = ()
@@ -191,14 +194,9 @@ class Rows:
                 memory.before_write(buffer)
         memory.locked += filter(None, buffers.values())
         torch.cuda.synchronize(memory.device)  # The host itself will read and write the copies.
-        return {
-            id(one): _on_host(buffer, one.dtype, one.storage_offset(), one.shape, one.stride())
-            if (buffer := buffers[id(one)]) and buffer.away == OFFLOADED
-            else one
-            for one in tensors
-        }
+        return {id(one): _on_host(one) for one in tensors}
 
-    def _to_host(self, buffer: Buffer, refusal: str) -> None:
+    def to_host(self, buffer: Buffer, refusal: str) -> None:
         memory = self.memory
         if buffer.away != OFFLOADED:
             depth = len(memory.locked)
@@ -212,29 +210,6 @@ class Rows:
         given = {key: view.to(tensors[key].device) for key, view in views.items()}
         named = {name: _replaced(value, given) for name, value in kwargs.items()}
         return operator.run(*_replaced(args, given), **named), given
-
-    def offloaded_tensor(self, dtype: Any, shape: list[int], refusal: str) -> tuple[Any, Any]:
-        """A new tensor of the card's that starts life on the host, and its memory there."""
-        memory = self.memory
-        size = prod(shape) * dtype.itemsize
-        if private.swap_storages:
-            storage = torch.UntypedStorage(0, device=memory.device)
-            placeholder = memory.placeholder(size)
-            private.swap_storages(storage, placeholder)
-            tensor = tensor_on(storage, dtype, 0, shape)
-            private.swap_storages(storage, placeholder)
-        else:
-            allocate = partial(torch.empty, shape, dtype=dtype, device=memory.device)
-            tensor = self.on_demand.insist(size, allocate)
-            private.resize_storage(storage := tensor.untyped_storage(), 0)
-        buffer = memory.track(storage)
-        buffer.size = size
-        memory.used += size
-        memory.mark_absent(buffer, OFFLOADED)
-        if not memory.reserve_copy(buffer):
-            raise NoRoom(refusal)
-        torch.cuda.synchronize(memory.device)  # An earlier copy may still be using that block.
-        return tensor, _on_host(buffer, dtype, 0, shape, tensor.stride())
 
 
 class _Results:
@@ -264,10 +239,14 @@ class _Results:
             target = insist(0, partial(torch.zeros_like, value, dtype=dtype))
         else:
             shape[dim] = self.split.rows
-            if value.device == self.rows.memory.device:
-                tensor, target = self.rows.offloaded_tensor(value.dtype, shape, self.refusal)
-            else:
+            memory = self.rows.memory
+            if value.device != memory.device:
                 tensor = target = value.new_empty(shape)
+            elif (tensor := memory.make_on_host(value.new_empty(shape, device="meta"))) is None:
+                raise NoRoom(self.refusal)
+            else:
+                torch.cuda.synchronize(memory.device)  # An earlier copy may still use that block.
+                target = _on_host(tensor)
         self.tensors.append(tensor)
         self.targets.append(target)
 
@@ -284,10 +263,14 @@ def _replaced(value: Any, by_id: dict[int, Any]) -> Any:
     return by_id.get(id(value), value)
 
 
-def _on_host(buffer: Buffer, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
-    assert buffer.copy
-    start = buffer.copy.start // dtype.itemsize + offset
-    return tensor_on(buffer.copy.bytes.untyped_storage(), dtype, start, shape, strides)
+def _on_host(tensor: Any) -> Any:
+    """The same tensor in its host copy, if it is offloaded."""
+    buffer = tensor.untyped_storage().snugfit_buffer
+    if not buffer or buffer.away != OFFLOADED:
+        return tensor
+    start = buffer.copy.start // tensor.itemsize + tensor.storage_offset()
+    slab = buffer.copy.bytes.untyped_storage()
+    return tensor_on(slab, tensor.dtype, start, tensor.shape, tensor.stride())
 
 
 def _signature(call: Call) -> tuple[Any, ...]:

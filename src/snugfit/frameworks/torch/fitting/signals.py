@@ -6,6 +6,7 @@ tensor half moved, and a handler that saves a checkpoint would find the offloade
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import signal
 import time
@@ -45,7 +46,7 @@ def _original(handler: Any) -> Any:
 
 
 def hold_back(patches: Patches) -> None:
-    put, get = signal.signal, signal.getsignal
+    put, get = _signal.signal, _signal.getsignal
 
     def change_all(change: Callable[[Any], Any]) -> None:
         for number in signal.valid_signals():
@@ -54,7 +55,6 @@ def hold_back(patches: Patches) -> None:
 
     change_all(_patient)
     patches.callback(change_all, _original)
-    patches.set(
-        signal, "signal", lambda signalnum, handler: _original(put(signalnum, _patient(handler)))
-    )
-    patches.set(signal, "getsignal", lambda signalnum: _original(get(signalnum)))
+    # Beneath `signal`'s own functions, which a notebook's kernel has imported by name already.
+    patches.set(_signal, "signal", lambda number, new: _original(put(number, _patient(new))))
+    patches.set(_signal, "getsignal", lambda number: _original(get(number)))

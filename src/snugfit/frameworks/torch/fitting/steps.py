@@ -88,7 +88,8 @@ class Steps:
         is_whole = self._is_training or (self._rounds > 1 and not (self._has_slept or is_last))
         self.is_refused = False
         self.budget.review(on_demand.refusals > 0, plan.schedule.seconds if plan else 0)
-        if is_whole and self.trace and (self.alive_peak > self.budget.limit or memory.absent):
+        is_over = self.alive_peak > self.budget.limit or memory.absent
+        if is_whole and is_over and self.trace and self.budget.limit < float("inf"):
             self._learn()
         for position, (_, makes) in enumerate(self.trace):
             for index, buffer in enumerate(makes):

@@ -23,15 +23,15 @@ class Transfers:
         self.device = device
         self.home = torch.cuda.default_stream(device)
         self.outward, self.inward = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        # Each holds its storage, or the job could free the block while it is being copied.
+        # Each holds the card's end of its copy, or the job could free that too soon.
         self.under_way: dict[Buffer, tuple[Any, Any]] = {}
         self._events: list[Any] = []
         self._ready = torch.cuda.Event()
+        self._names = [private.stream_name(one) for one in (self.inward, self.outward, self.home)]
 
-    def start(self, buffer: Buffer, storage: Any, is_outward: bool) -> None:
+    def start(self, buffer: Buffer, on_card: Any, is_outward: bool) -> None:
         assert buffer.copy
         stream = self.outward if is_outward else self.inward
-        on_card = tensor_on(storage, torch.uint8)
         self._ready.record(self.home)
         self._ready.wait(stream)
         done = self._events.pop() if self._events else torch.cuda.Event()
@@ -39,23 +39,24 @@ class Transfers:
         buffer.was_moved = True
         current = private.current_device()
         try:
-            torch.cuda.set_stream(stream)
+            private.set_stream(*self._names[is_outward])
             if is_outward:
                 buffer.copy.bytes.copy_(on_card, True)
             else:
                 on_card.copy_(buffer.copy.bytes, True)
         finally:
             done.record(stream)
-            torch.cuda.set_stream(self.home)
+            private.set_stream(*self._names[-1])
             if current != self.device.index:  # Setting a stream selects its card.
                 torch.cuda.set_device(current)
 
-    def finish(self, buffer: Buffer) -> None:
-        """The card waits, and the host does not."""
-        if transfer := self.under_way.get(buffer):
-            transfer[1].wait(self.home)
-            self._events.append(transfer[1])
-            del self.under_way[buffer]
+    def finish(self, buffer: Buffer) -> Any:
+        """The card waits, and the host does not. Returns the card's end of the copy."""
+        on_card, done = self.under_way[buffer]
+        done.wait(self.home)
+        self._events.append(done)
+        del self.under_way[buffer]
+        return on_card
 
     def follow_users(self, buffer: Buffer) -> None:
         for stream in buffer.streams or ():
