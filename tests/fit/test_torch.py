@@ -86,3 +86,16 @@ def test_plan_expects_the_slowdown_that_fit_then_gives():
     assert fitted.returncode == 0 and "OOM" not in fitted.stderr, fitted.stderr
     slowdown = float(re.search(r"take ([\d.]+)x as long", fitted.stderr)[1])
     assert slowdown == pytest.approx(what_if["slowdown"], abs=0.05)
+
+
+def test_plan_prices_recomputation_in_ram(tmp_path):
+    (job := tmp_path / "job.py").write_text(
+        """import torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), *(torch.nn.Tanh() for _ in range(24)))
+for _ in range(3):
+    model(torch.ones(1 << 16, 64)).sum().backward()"""
+    )
+    target = "--device", "cpu", "--memory", "200MiB"
+    planned = run(sys.executable, "-m", "snugfit", "plan", "--json", *target, job)
+    [what_if] = [one for one in json.loads(planned.stdout)["what_ifs"] if one["slowdown"]]
+    assert what_if["fits"] and 1.1 < what_if["slowdown"] < 1.6 and not what_if["host_bytes"]

@@ -20,6 +20,7 @@ import torch._dynamo  # Every optimizer imports it, which each fork would do aga
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
+import snugfit
 from benchmarks.torch_jobs import Transformer
 from snugfit.frameworks.torch.fitting.install import Installation, install, turn_on
 from snugfit.records.errors import DoesNotFit
@@ -98,6 +99,19 @@ def check_a_refusal_comes_before_any_update_with_a_budget_that_does():
     del refusal
     attempt(budget)
     assert budget < 5 * GIB
+
+
+def check_fit_model_works_after_a_notebook_cell_has_run_out():
+    inside.set_memory(256 * MIB)
+    data = [torch.ones(4 * MIB, device="cuda") for _ in range(8)]
+    try:
+        train_transformer(6, 512, (8, 256))
+    except torch.OutOfMemoryError as error:
+        sys.last_value = error
+    assert torch.cuda.memory_allocated() > 200 * MIB
+    snugfit.fit_model(nn.Identity())
+    train_transformer(6, 512, (16, 256), steps=1)
+    assert data[0].untyped_storage().snugfit_buffer.away
 
 
 def check_nothing_is_said_after_a_refusal():
@@ -265,12 +279,12 @@ def check_values_at_the_addresses_that_bitsandbytes_is_given():
 
 def check_values_of_tensors_that_are_too_large_for_the_card():
     said, table = fit_on_a_card_of(56 * MIB), torch.rand(MIB // 4, 64)
-    rows = torch.randint(len(table), (99,))
+    rows = torch.randint(len(table), (len(table),))
     assert torch.equal(table.cuda()[rows.cuda()].cpu(), table[rows])
     scratch = torch.zeros(table.shape, device="cuda")
     torch.neg(table[:9].cuda(), out=scratch[:9])
     assert torch.equal(scratch[:10].cpu(), nn.functional.pad(-table[:9], (0, 0, 0, 1)))
-    assert any("kernels use it in host RAM" in line for line in said)
+    assert any("stays in host RAM" in line for line in said)
 
 
 def check_values_of_gradients_that_pytorch_finds_by_tracing():

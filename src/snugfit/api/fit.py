@@ -29,9 +29,9 @@ def fit_model(
 
         fit_one(model, request)
     elif hasattr(model, "named_parameters") and not hasattr(model, "compiled"):
-        from snugfit.frameworks.torch.fitting.install import install
+        from snugfit.frameworks.torch.fitting.install import install_late
 
-        install(request, model)
+        install_late(request)
     else:
         raise InputError("Give a PyTorch module, or a Keras 3 model that has been compiled.")
     return model

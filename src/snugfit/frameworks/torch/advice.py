@@ -99,8 +99,8 @@ def worth_trying(
 def _fit(trace: JobTrace, target: Target) -> Iterator[Remedy]:
     """It is priced from the steps that ran, so not where the memory grows beyond them."""
     limit = target.limit_of(trace)
-    if limit and trace.simulated and not trace.growing:
-        turn_on = partial(remedies.fit, pool=limit - trace.margin_bytes)
+    if limit and not trace.growing:  # An estimate's margin is for the stock job's whole peak.
+        turn_on = partial(remedies.fit, pool=limit - trace.margin_bytes * trace.simulated)
         yield Remedy("snugfit fit, with no edit", "snugfit fit", False, turn_on, is_automatic=True)
 
 

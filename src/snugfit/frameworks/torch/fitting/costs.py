@@ -28,13 +28,13 @@ _LAUNCH_SECONDS = 3e-6
 
 def rates_of(device: Any) -> Rates:
     card = torch.cuda.get_device_properties(device)
-    like = card_like(card.name, card.major + card.minor / 10)
-    return Rates(
-        like.float32_flops,
-        like.float16_flops,
-        like.memory_bytes_per_second,
-        like.link_bytes_per_second,
-    )
+    return rates_like(card.name, card.major + card.minor / 10)
+
+
+def rates_like(name: str, capability: float) -> Rates:
+    card = card_like(name, capability)
+    flops = card.float32_flops, card.float16_flops
+    return Rates(*flops, card.memory_bytes_per_second, card.link_bytes_per_second)
 
 
 def call_seconds(call: Call, rates: Rates) -> float:

@@ -12,12 +12,12 @@ import torch
 from snugfit.frameworks.torch.fitting import calls, messages, private, workspaces
 from snugfit.frameworks.torch.fitting.buffers import Buffer, Call, tensors_in
 from snugfit.frameworks.torch.fitting.on_demand import NoRoom
-from snugfit.frameworks.torch.fitting.operators import BLANK, HIDDEN_USE, Operator, operator_of
+from snugfit.frameworks.torch.fitting.on_host import leave_largest
+from snugfit.frameworks.torch.fitting.operators import HIDDEN_USE, Operator, operator_of
 from snugfit.frameworks.torch.fitting.rows import Rows
 from snugfit.frameworks.torch.fitting.steps import LONGEST_STEP, Steps
 
 _LONGEST_RECIPE = 8
-_LARGE = 1 / 8  # Of the pool. A smaller tensor is never why an operation does not fit.
 _IRREGULAR = "a sparse or nested tensor"
 GRAPH = "a CUDA graph"
 
@@ -170,32 +170,9 @@ class Executor:
         if not stream and run is call.operator.run and self.rows.can_run(call, args, kwargs):
             return self.rows.run(call, args, kwargs, refusal)
         del memory.locked[depth:]
-        if not private.swap_storages:
-            raise NoRoom(refusal)
-        if call.operator.name.startswith(BLANK) or call.operator.name.endswith("zeros"):
-            return self._make_on_host(call.operator, args, kwargs, refusal)
-        operands = [operand[1] for operand in call.operands]
-        movable = [one for one in operands if not (one.kept_by or one.exposed or one.stays_on_host)]
-        largest = max(movable, key=lambda one: one.size, default=None)
-        if largest is None or largest.size < _LARGE * self.budget.pool:
-            raise NoRoom(refusal)
-        self.rows.to_host(largest, refusal)
-        self._leave_on_host(largest, refusal)
+        size, run = leave_largest(self.rows, call, run, args, kwargs, refusal)
+        self._reporter.left_on_host(call.operator.name, size)
         return self._last_resort(call, run, args, kwargs, stream, refusal)
-
-    def _make_on_host(self, operator: Operator, args: Any, kwargs: Any, refusal: str) -> Any:
-        like = operator.run(*args, **{**kwargs, "device": torch.device("meta")})
-        is_large = like.nbytes >= _LARGE * self.budget.pool
-        if not is_large or (tensor := self.memory.make_on_host(like)) is None:
-            raise NoRoom(refusal)
-        self._leave_on_host(tensor.untyped_storage().snugfit_buffer, refusal)
-        return tensor if operator.name.startswith(BLANK) else tensor.zero_()
-
-    def _leave_on_host(self, buffer: Buffer, refusal: str) -> None:
-        if not (buffer.copy and buffer.copy.address):
-            raise NoRoom(refusal)
-        buffer.stays_on_host = True
-        self._reporter.left_on_host(buffer.size)
 
     def _record(
         self, call: Call, result: Any, recipe: tuple[Call, ...], args: Any, kwargs: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
@@ -28,31 +28,29 @@ class Guards:
         self._patches, self._current = patches, current
         tensor, storage = torch.Tensor, torch.UntypedStorage
         patches.set(storage, "snugfit_buffer", None)
-        for name in ("data_ptr", "const_data_ptr"):
-            patches.wrap(tensor, name, self._address)
-        patches.wrap(storage, "data_ptr", self._address)
-        for name in () if private.swap_storages else ("nbytes", "__len__"):
-            patches.wrap(storage, name, _size)
-        for name in ("__repr__", "tolist"):
-            patches.wrap(tensor, name, self._read)
-        for name in ("__float__", "__int__", "__index__", "__bool__", "__complex__"):
-            patches.wrap(tensor, name, self._read_number)
-        for name in ("save", "save_to_buffer"):
-            patches.wrap(torch.jit.RecursiveScriptModule, name, self._read)
-        for name in private.STORAGE_ACCESS:
-            patches.wrap(storage, name, self._write)
-        for name in ("__dlpack__", "__getitem__", "numpy", *private.STORAGE_SHARING):
-            owner = tensor if name in ("__dlpack__", "numpy") else storage
-            patches.wrap(owner, name, partial(self._share, name))
-        for module in (torch, torch.utils.dlpack):
-            patches.wrap(module, "to_dlpack", partial(self._share, "to_dlpack"))
-        for name in ("to", "cuda", "clone"):
-            patches.wrap(storage, name, self._allocate)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
-        for name in private.BETWEEN_CARDS:
-            patches.wrap(private.BINDINGS, name, self._call_extension)
-        patches.wrap(ExtensionFileLoader, "exec_module", self._load_extension)
+        by_address = ("data_ptr", "const_data_ptr")
+        as_number = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
+        guards: list[tuple[Any, Iterable[str], Function]] = [
+            (tensor, by_address, self._address),
+            (storage, by_address, self._address),
+            (storage, () if private.swap_storages else ("nbytes", "__len__"), _size),
+            (tensor, ("__repr__", "tolist"), self._read),
+            (torch.jit.RecursiveScriptModule, ("save", "save_to_buffer"), self._read),
+            (tensor, as_number, self._read_number),
+            (storage, private.STORAGE_ACCESS, self._write),
+            (tensor, ("__dlpack__", "numpy"), self._share),
+            (storage, ("__getitem__", *private.STORAGE_SHARING), self._share),
+            (torch, ["to_dlpack"], self._share),
+            (torch.utils.dlpack, ["to_dlpack"], self._share),
+            (storage, ("to", "cuda", "clone"), self._allocate),
+            (torch.cuda.CUDAGraph, ["capture_begin"], self._begin_capture),
+            (torch.cuda.CUDAGraph, ["capture_end"], self._end_capture),
+            (private.BINDINGS, private.BETWEEN_CARDS, self._call_extension),
+            (ExtensionFileLoader, ["exec_module"], self._load_extension),
+        ]
+        for owner, names, guard in guards:
+            for name in names:
+                patches.wrap(owner, name, guard)
         for module in list(sys.modules.values()):
             if type(module) is ModuleType and isinstance(module.__loader__, ExtensionFileLoader):
                 self._guard_extension(module)
@@ -114,8 +112,8 @@ class Guards:
                 return original(storage, *args, **kwargs)
             return fitter.allocate(partial(original, storage, *args, **kwargs))
 
-    def _share(self, name: str, original: Function, holder: Any, *args: Any, **kwargs: Any) -> Any:
-        fitter = self._fitter()
+    def _share(self, original: Function, holder: Any, *args: Any, **kwargs: Any) -> Any:
+        fitter, name = self._fitter(), original.__name__
         if fitter and not (name == "numpy" and fitter.memory.transfers):
             with fitter.working():
                 if (storage := calls.storage_of(holder)) is not None:

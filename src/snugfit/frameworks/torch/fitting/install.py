@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import inspect
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from typing import Any
 
 import torch
 
-from snugfit.frameworks.torch.fitting import lists, messages, private, signals
+from snugfit.frameworks.torch.fitting import calls, lists, messages, private, signals
 from snugfit.frameworks.torch.fitting.budget import Budget, CardBudget
 from snugfit.frameworks.torch.fitting.buffers import tensors_in
 from snugfit.frameworks.torch.fitting.first_step import check_first_step
@@ -36,7 +38,7 @@ _NO_LIMIT = 1 << 60
 _installed: list[Installation] = []
 
 
-def install(request: Request, module: Any = None) -> None:
+def install(request: Request) -> None:
     """For the rest of the process. A later call with a budget or a device replaces this one."""
     if threading.current_thread() is not threading.main_thread():
         request.say(messages.NOT_MAIN_THREAD)
@@ -47,8 +49,13 @@ def install(request: Request, module: Any = None) -> None:
             _installed[0].close()
     if not _installed:
         atexit.register(Installation(request).finish)
-    if module is not None:
-        _installed[0].adopt(module)
+
+
+def install_late(request: Request) -> None:
+    """In a process that has made tensors already."""
+    install(request)
+    if _installed:
+        _installed[0].adopt_all()
 
 
 @contextmanager
@@ -92,7 +99,7 @@ class Installation:
     def __init__(
         self,
         request: Request,
-        card_budget: Callable[[Any, int | None], Budget] = CardBudget,
+        make_budget: Callable[[Any], Budget] | None = None,
         on_step_end: Callable[[Steps], None] | None = None,
     ) -> None:
         if _installed:
@@ -101,7 +108,7 @@ class Installation:
         has_card = request.device != "cpu" and torch.cuda.device_count() > 0
         if request.device == "gpu" and not has_card:
             raise InputError(messages.NO_GPU)
-        self.request, self._card_budget, self._on_step_end = request, card_budget, on_step_end
+        self.request, self._make_budget, self._on_step_end = request, make_budget, on_step_end
         self.reporter = Reporter(request.say)
         self.fitter: Fitter | None = None
         self._has_worked_on_host = False
@@ -158,7 +165,10 @@ class Installation:
             if device.type == "cuda":
                 index = torch.cuda.current_device() if device.index is None else device.index
                 device = torch.device("cuda", index)
-                budget = self._card_budget(device, request.memory)
+            if self._make_budget:
+                budget = self._make_budget(device)
+            elif device.type == "cuda":
+                budget = CardBudget(device, request.memory)
             else:
                 budget = Budget(request.memory or ram)
             self.fitter = Fitter(self._mode, Memory(device, ram), budget, self.reporter)
@@ -166,13 +176,20 @@ class Installation:
             self.fitter.steps.on_end = self._on_step_end
             self._mode.routes = self.fitter.routes
 
-    def adopt(self, module: Any) -> None:
-        """Its tensors may have been made before we looked."""
-        for tensor in (*module.parameters(), *module.buffers()):
-            if not self.fitter and tensor.is_cuda and self.request.device != "cpu":
-                self._start(tensor.device)
-            if self.fitter and not private.is_wrapper(tensor) and tensor.layout is torch.strided:
-                self.fitter.buffer_of(tensor.untyped_storage())
+    def adopt_all(self) -> None:
+        """The tensors that were made before we looked, as by a notebook's earlier cells."""
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, torch.OutOfMemoryError):  # Its frames hold a whole step's activations.
+            traceback.clear_frames(error.__traceback__)
+        gc.collect()
+        for tensor in [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]:
+            with private.beneath_the_fitter():
+                storages = map(calls.storage_of, (tensor, tensor.grad if tensor.is_leaf else None))
+                for storage in (one for one in storages if one is not None):
+                    if storage.device.type == "cuda":
+                        self._start(storage.device)
+                    if self.fitter:
+                        self.fitter.buffer_of(storage)
 
     def _start_thread(self, original: Function, thread: Any) -> Any:
         run = thread.run

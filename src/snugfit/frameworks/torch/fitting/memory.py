@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +43,7 @@ class Totals:
 class Memory:
     # Makes space for so many bytes, and runs a function until it is not refused.
     insist: Callable[..., Any]
+    has_stand_ins = False  # As under `plan`, for tensors that PyTorch would own.
 
     def __init__(self, device: Any, host_capacity: float) -> None:
         self.device = device
@@ -65,7 +65,7 @@ class Memory:
         buffer.born = buffer.used = self.tick
         self.present.add(buffer)
         self.used += size
-        if not storage.resizable():
+        if not (storage.resizable() or self.has_stand_ins):
             buffer.kept_by = "memory that PyTorch does not own"
         return buffer
 
@@ -134,22 +134,6 @@ class Memory:
                 self.forget_copy(spare.pop())
                 buffer.copy = self.host.allocate(buffer.size)
         return buffer.copy is not None
-
-    def make_on_host(self, like: Any) -> Any:
-        """A tensor with the layout of that meta tensor, which starts life offloaded, or None."""
-        size = like.untyped_storage().nbytes()
-        if private.swap_storages:
-            storage = torch.UntypedStorage(0, device=self.device)
-            private.swap_storages(storage, private.storage_at(0, self.device, size))
-        else:
-            storage = self.insist(size, partial(torch.UntypedStorage, size, device=self.device))
-        tensor = tensor_on(storage, like.dtype, 0, like.shape, like.stride())
-        buffer = self.track(storage)
-        buffer.kept_by = None
-        if not self.reserve_copy(buffer):
-            return None
-        self._vacate(buffer, OFFLOADED)
-        return tensor
 
     def offload(self, buffer: Buffer) -> bool:
         if not self.start_offload(buffer):

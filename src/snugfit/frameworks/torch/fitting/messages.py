@@ -114,10 +114,10 @@ class Reporter:
         tell = self.say if is_exact else self.may_round
         tell(f"One call of {name} is too large for the card. It runs by rows, {effect}.")
 
-    def left_on_host(self, size: int) -> None:
+    def left_on_host(self, name: str, size: int) -> None:
         message = (
-            f"A tensor of {format_size(size)} is too large for the card, so kernels use it in host "
-            "RAM. That gives the same bits, but is slower than any time that is given here."
+            f"One call of {name} is too large for the card, so a tensor of {format_size(size)} "
+            "stays in host RAM. Kernels reach it slowly, which no time given here includes."
         )
         self.say(message, "on host")
 

@@ -129,7 +129,9 @@ def _route(function: Any, library: str, name: str) -> Route:
         return Route.NONE if library in ("prim", "profiler") else Route.CUSTOM
     if name in ("set_", "record_stream"):
         return Route.REBIND
-    if name in private.OTHER_GRADIENTS or (name.startswith("masked_fill") and "Tensor" in function.name()):
+    if name in private.OTHER_GRADIENTS or (
+        name.startswith("masked_fill") and "Tensor" in function.name()
+    ):
         return Route.REFORMULATED
     if name.startswith(_LIST_PREFIXES):
         return Route.LISTS

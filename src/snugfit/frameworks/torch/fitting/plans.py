@@ -44,10 +44,11 @@ class Recording:
             for one, number in self._numbers.items()
             if one.kept_by or one.size < budget.smallest
         }
-        if memory.transfers:
+        has_host = budget.rates.link_bytes > 0
+        if has_host:
             space = limit - sum(sizes[one] for one in fixed if ends[one] - self._birth(one) > 1)
             operations = [_within(one, sizes, int(max(space, limit / 2))) for one in operations]
-        self.step = Step(sizes, operations, ends, fixed, may_end_dropped=not memory.transfers)
+        self.step = Step(sizes, operations, ends, fixed, may_end_dropped=not has_host)
 
     def _birth(self, number: int) -> int:
         return self.made_at.get(number, (-2, 0))[0]

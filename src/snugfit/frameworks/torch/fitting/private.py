@@ -132,6 +132,17 @@ def direct(function: Any) -> Callable[..., Any]:
     return function._op  # type: ignore[no-any-return]
 
 
+def out_variant(function: Any) -> Callable[..., Any] | None:
+    """The overload whose own kernel writes the one result into `out`."""
+    packet, types = function.overloadpacket, [one.type for one in schema(function).arguments]
+    for other in (getattr(packet, name) for name in packet.overloads()):
+        *given, last = schema(other).arguments or [None]
+        is_alike = [one.type for one in given] == types and getattr(last, "name", "") == "out"
+        if is_alike and torch.Tag.generated not in other.tags:
+            return direct(other)
+    return None
+
+
 def has_kernel(function: Any, key: str) -> bool:
     name = function.name()
     return bool(

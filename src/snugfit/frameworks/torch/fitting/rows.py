@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugfit.frameworks.torch.fitting import private
 from snugfit.frameworks.torch.fitting.buffers import OFFLOADED, Buffer, Call, tensor_on, tensors_in
 from snugfit.frameworks.torch.fitting.on_demand import NoRoom, OnDemand
 from snugfit.frameworks.torch.fitting.operators import Operator, Route
@@ -205,6 +206,21 @@ class Rows:
             if not memory.offload(buffer):
                 raise NoRoom(refusal)
 
+    def make_on_host(self, like: Any, refusal: str) -> Any:
+        """A tensor with the layout of that meta tensor, which starts life offloaded."""
+        memory, size = self.memory, like.untyped_storage().nbytes()
+        if private.swap_storages:
+            storage = private.storage_at(0, memory.device, size)
+        else:
+            storage = memory.insist(size, partial(torch.UntypedStorage, size, device=memory.device))
+        tensor = tensor_on(storage, like.dtype, 0, like.shape, like.stride())
+        buffer = memory.track(storage)
+        buffer.kept_by = None
+        if not (memory.reserve_copy(buffer) and memory.offload(buffer)):
+            raise NoRoom(refusal)
+        torch.cuda.synchronize(memory.device)  # An earlier copy may still be using that block.
+        return tensor
+
     def _run_slice(self, operator: Operator, args: Any, kwargs: Any, views: Any) -> Any:
         tensors = {id(one): one for one in tensors_in((args, kwargs))}
         given = {key: view.to(tensors[key].device) for key, view in views.items()}
@@ -239,13 +255,10 @@ class _Results:
             target = insist(0, partial(torch.zeros_like, value, dtype=dtype))
         else:
             shape[dim] = self.split.rows
-            memory = self.rows.memory
-            if value.device != memory.device:
+            if value.device != self.rows.memory.device:
                 tensor = target = value.new_empty(shape)
-            elif (tensor := memory.make_on_host(value.new_empty(shape, device="meta"))) is None:
-                raise NoRoom(self.refusal)
             else:
-                torch.cuda.synchronize(memory.device)  # An earlier copy may still use that block.
+                tensor = self.rows.make_on_host(value.new_empty(shape, device="meta"), self.refusal)
                 target = _on_host(tensor)
         self.tensors.append(tensor)
         self.targets.append(target)
