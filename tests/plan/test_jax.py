@@ -14,7 +14,7 @@ FLAX = """
         @nn.compact
         def __call__(self, x):
             x = nn.relu(nn.Conv(64, (3, 3), name="stem")(x))
-            x = nn.avg_pool(x, (2, 2), (2, 2)).reshape(len(x), -1)
+            x = nn.avg_pool(x, (8, 8), (8, 8)).reshape(len(x), -1)
             return nn.Dense(10)(nn.relu(nn.Dense(256, name="wide")(x)))
 
     @jax.jit
@@ -43,13 +43,14 @@ def test_a_flax_loop_gets_real_indices_and_the_peak_of_a_whole_run(plan, job):
     answer = plan(FLAX, "--gpu", "T4")
     assert (answer["fits"], answer["simulated"], answer["batch_size"]) == (True, True, 256)
     assert answer["calls"][0]["name"] == "train_step"
-    kernel = 16 * 16 * 64 * 256 * 4  # The step does not donate its state, so it has two of each.
-    assert answer["by_layer"]["wide"] == pytest.approx(2 * 3 * kernel, rel=0.001)
-    assert answer["by_kind"]["optimizer"] == pytest.approx(2 * 2 * kernel, rel=0.01)
-    peak = whole_run(job / "train.py", answer["limit_bytes"])
-    # JAX frees on another thread, so a run may hold a kernel for longer. The margin is for that.
+    # A new kernel may be handed a chunk of up to twice its size, so it is small beside the peak.
+    kernel = 4 * 4 * 64 * 256 * 4  # The step does not donate its state, so it has two of each.
+    assert answer["by_layer"]["wide"] == pytest.approx(2 * 3 * kernel, rel=0.002)
+    assert answer["by_kind"]["optimizer"] == pytest.approx(2 * 2 * kernel, rel=0.02)
+    peak = whole_run(job / "train.py")
+    assert answer["peak_bytes"] == pytest.approx(peak, rel=ERROR)
     assert answer["workspace_bytes"] == kernel
-    assert answer["peak_bytes"] == pytest.approx(peak, abs=ERROR * peak + kernel)
+    assert whole_run(job / "train.py", answer["required_bytes"])
 
 
 def test_keras_on_jax_keeps_to_the_fraction_that_the_script_sets(plan):
@@ -58,10 +59,13 @@ def test_keras_on_jax_keeps_to_the_fraction_that_the_script_sets(plan):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.5"
         import keras, numpy as np
 
-        model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(4096, name="wide")])
+        wide = keras.layers.Dense(4096, name="wide")
+        many_small = [keras.layers.PReLU() for _ in range(100)]  # Their updates are simplified.
+        model = keras.Sequential([keras.Input((4096,)), wide, *many_small])
         model.compile("adam", "mse")
         x = np.ones((640, 4096), "float32")
         model.fit(x, x, epochs=100)
+        np.random.choice(4096, p=model.predict(x[:1])[0])
     """
     answer = plan(script, "--memory", "2GiB", KERAS_BACKEND="jax")
     assert (answer["fits"], answer["limit_bytes"], answer["batch_size"]) == (True, 1 << 30, 32)

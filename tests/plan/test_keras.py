@@ -180,7 +180,7 @@ def test_unusual_models_are_followed_until_a_loop_of_the_scripts_own(run_plan):
         named = keras.Model(inputs, layers.Dense(1)(layers.concatenate(inputs)))
         rows = tf.data.Dataset.from_tensor_slices({"a": np.ones(70), "b": np.ones(70)})
         predictions = named.predict(rows.filter(lambda _: True).batch(2))
-        assert predictions.shape == (70, 1) and predictions[0][0] == 0
+        assert predictions.shape == (70, 1) and 0 < predictions[0][0] < 1
         with tf.GradientTape():
             named([np.ones((2, 1))] * 2)
     """

@@ -54,7 +54,7 @@ def test_a_compiled_keras_job_runs_in_its_pool_at_its_own_batch_and_the_largest(
 
 def test_keras_2_runs_its_loops_masks_and_loss_scaling_as_real_values_would(plan, job):
     script = """
-        import numpy as np, tf_keras as keras
+        import os, numpy as np, tensorflow as tf, tf_keras as keras
         from tf_keras import layers
 
         def compiled(shape, *stack, optimizer="sgd"):
@@ -72,16 +72,18 @@ def test_keras_2_runs_its_loops_masks_and_loss_scaling_as_real_values_would(plan
         wide = compiled((100,), layers.Dense(2048), layers.Dense(4096), optimizer=scaled)
         wide.fit(tokens, y, epochs=5, verbose=0)
         assert int(scaled.dynamic_counter) > 0, "no gradient was found to be finite"
+        with tf.Graph().as_default():  # As in TensorFlow 1.
+            old = compiled((1,), layers.Dense(1024))
+            old.fit(np.ones((10**6, 1)), np.ones(10**6), 100, int(os.getenv("EPOCHS", 999)), 0)
     """
     answer = plan(script, "--gpu", "T4")
     assert (answer["fits"], answer["stopped"]) == (True, None)
     states = 100 * 256 * 4 / MIB  # Of one unit, over all time steps.
     assert places(answer)[11] > 256 * states
     assert places(answer)[13] == pytest.approx(9 * 64 * states, rel=0.25)  # cuDNN's two buffers.
-    # The counter includes the rest of a chunk that is not split, so it reads high in a tight pool.
-    peak = whole_run(job / "train.py", answer["required_bytes"])
-    assert (1 - ERROR) * answer["peak_bytes"] <= peak <= answer["required_bytes"]
-    assert answer["required_bytes"] <= 1.45 * answer["peak_bytes"]
+    assert 21 in places(answer)
+    peak = whole_run(job / "train.py", EPOCHS="0")
+    assert answer["peak_bytes"] == pytest.approx(peak, rel=ERROR)
 
 
 def test_folds_run_in_the_pool_that_was_planned_and_earlier_models_are_blamed(plan, job):
@@ -100,6 +102,31 @@ def test_folds_run_in_the_pool_that_was_planned_and_earlier_models_are_blamed(pl
     assert whole_run(job / "train.py", answer["required_bytes"], "A100 80GB")
 
 
+def test_a_search_is_planned_at_the_largest_of_its_space_and_a_graph_to_its_last_batch(plan):
+    script = """
+        import keras, keras_tuner, numpy as np
+
+        class Search(keras_tuner.RandomSearch):
+            def run_trial(self, trial):
+                layer = keras.layers.Dense(trial.hyperparameters.Int("units", 1, 50_000))
+                model = keras.Sequential([keras.Input((1,)), layer])
+                rows = []
+                loss = lambda _, outputs: rows.append(outputs.shape[0]) or outputs[:, 0]
+                model.compile("sgd", loss, jit_compile=False)
+                model.fit(np.ones((3210, 1)), np.ones(3210), 32, verbose=0)
+                traced.append(rows[-1])
+                return 0.0
+
+        traced = []
+        Search(max_trials=1000).search()
+        assert set(traced) == {None}
+    """
+    answer = plan(script, "--gpu", "T4")
+    assert (answer["fits"], answer["stopped"]) == (True, None)
+    assert answer["by_kind"]["weights"] == pytest.approx(2 * 4 * 50_000, rel=0.01)
+    assert "search at train.py:15" in answer["caveats"][0]
+
+
 def test_an_eager_loop_that_keeps_its_outputs_outgrows_the_limit_that_it_set(plan):
     script = """
         import numpy as np, tensorflow as tf
@@ -109,6 +136,9 @@ def test_an_eager_loop_that_keeps_its_outputs_outgrows_the_limit_that_it_set(pla
         tf.config.set_logical_device_configuration(card, [limit])
         assert int(tf.math.ceil(tf.constant(7.0) / 2)) == 4
         assert tf.boolean_mask(tf.range(10), tf.range(10) > 3).shape == (6,)
+        scores = tf.sigmoid(tf.ones((1000, 8)) @ tf.ones((8, 1)))[:, 0]
+        assert tf.boolean_mask(scores, scores > 0.5).shape == (1000,)
+        np.random.choice(1000, p=tf.nn.softmax(scores).numpy())
         towns = tf.keras.layers.IntegerLookup()
         towns.adapt(np.arange(200_000) % 3000)
         assert towns.vocabulary_size() == 3001
@@ -146,8 +176,9 @@ def test_a_notebook_that_mirrors_its_model_shares_each_batch_among_the_cards(cli
         "strategy = tf.distribute.MirroredStrategy()\nassert strategy.num_replicas_in_sync == 2",
         "with strategy.scope():\n"
         "    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4096)])\n"
-        "    model.compile('sgd', lambda _, outputs: tf.reduce_sum(outputs, 1))",
-        "model.fit(tf.data.Dataset.from_tensors((tf.ones((8192, 8)),) * 2).repeat(99), epochs=9)",
+        "    model.compile('sgd', keras.losses.SparseCategoricalCrossentropy(True))",
+        "batch = tf.ones((8192, 8)), tf.zeros(8192)",
+        "model.fit(tf.data.Dataset.from_tensors(batch).repeat(99), epochs=9)",
     ]
     notebook = {"cells": [{"cell_type": "code", "source": cell} for cell in cells]}
     (job / "train.ipynb").write_text(json.dumps(notebook))
@@ -155,5 +186,5 @@ def test_a_notebook_that_mirrors_its_model_shares_each_batch_among_the_cards(cli
     assert done.returncode == 0, done.stderr + done.stdout
     answer, outputs_on_one_card = json.loads(done.stdout), 4096 * 4096 * 4
     assert answer["batch_size"] == 8192
-    # It holds two or three, by the order of operations. The whole batch would take four or more.
-    assert outputs_on_one_card < answer["peak_bytes"] < 3.1 * outputs_on_one_card
+    # Each operation of this loss and its gradient needs the one before, so their order is fixed.
+    assert answer["peak_bytes"] == pytest.approx(outputs_on_one_card, rel=ERROR)

@@ -24,6 +24,7 @@ _ENTRY_POINTS = (
     "snugfit.frameworks.torch.simulated:install",
     "snugfit.frameworks.tensorflow.simulated:install",
     "snugfit.frameworks.jax.simulated:install",
+    "snugfit.frameworks.keras.simulated:install",
 )
 _NOT_BUILT = (
     "This copy of snugfit has no simulated GPU, which needs Linux with the GNU C library. "

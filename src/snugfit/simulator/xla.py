@@ -12,6 +12,8 @@ from pathlib import Path
 from snugfit.simulator import library
 
 NO_CUDA_GRAPHS = "--xla_gpu_enable_command_buffer="
+# No kernel is timed, and LLVM need not optimize them.
+_FLAGS = "--xla_gpu_autotune_level=0", "--xla_backend_optimization_level=0"
 _ASSEMBLER = """\
 #!/bin/sh
 for argument; do
@@ -41,7 +43,7 @@ def write_toolkit(folder: Path) -> None:
 def use_toolkit(*extra_flags: str) -> None:
     """Call it just before XLA reads its flags. The job's own stay, but for the ones set here."""
     folder = library.settings().toolkit
-    flags = [f"--xla_gpu_cuda_data_dir={folder}", "--xla_gpu_autotune_level=0", *extra_flags]
+    flags = [f"--xla_gpu_cuda_data_dir={folder}", *_FLAGS, *extra_flags]
     ours = tuple(flag[: flag.index("=") + 1] for flag in flags)
     others = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if not flag.startswith(ours)]
     os.environ["XLA_FLAGS"] = " ".join([*others, *flags])

@@ -69,9 +69,9 @@ class Requirement:
     def required(self, limit: int | None = None) -> int:
         """The least pool that fits. It agrees with `fits` on which side of `limit` it lies."""
         is_enough = limit is not None and self.fits(limit)
-        least = max(
-            self.peak + self.job.margin_bytes, 0 if is_enough or limit is None else limit + 1
-        )
+        # A growing pool's last region is cut to its limit, so some smaller limit may just work.
+        peak = self.counted_peak(limit) if limit and self.job.allocator.growth else self.peak
+        least = max(peak + self.job.margin_bytes, 0 if is_enough or limit is None else limit + 1)
         size = smallest_size(self.fits, least, MIB, _SEARCH_STEP)
         return min(size, limit) if limit and is_enough else size
 

@@ -1,16 +1,15 @@
 """A Keras step on TensorFlow: as a graph, or compiled by XLA."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import keras
 import tensorflow as tf
 
-from snugfit.frameworks.keras import private, steps
+from snugfit.frameworks.keras import private, small_updates, steps
 from snugfit.frameworks.keras.compiled import CompiledStep, Footprint
 from snugfit.frameworks.keras.steps import Step, Verb
 from snugfit.frameworks.keras.weight_files import untouched_array
@@ -24,7 +23,6 @@ from snugfit.sizing.target import Target
 FRAMEWORK = "tensorflow"
 COPIES_TO_INITIALIZE = 3  # Random numbers, then scaled, then shifted.
 _UPDATES_FOLLOWED = 10
-_MANY_WEIGHTS = 100
 
 
 def wrap(array: Any) -> Any:
@@ -145,29 +143,15 @@ def _tensor_specs(batch: Any) -> Any:
 
 def _is_deep(model: Any) -> bool:
     """Then no one tensor's place in the order matters much, and tracing is slow."""
-    return len(model.trainable_variables) > _MANY_WEIGHTS
+    return len(model.trainable_variables) > small_updates.MANY_WEIGHTS
 
 
-@contextmanager
-def _without_small_updates(model: Any) -> Iterator[None]:
-    """In a deep model, the smaller weights' updates are most of the graph and little memory."""
+def _without_small_updates(model: Any) -> AbstractContextManager[None]:
     optimizer = private.updating_optimizer(model)
     if optimizer is None or not _is_deep(model):
-        yield
-        return
-    update = optimizer.update_step
+        return nullcontext()
     sizes = sorted(math.prod(weight.shape) for weight in model.trainable_variables)
-
-    def update_large(gradient: Any, variable: Any, learning_rate: Any) -> Any:
-        if (
-            variable.shape.num_elements() > sizes[-_UPDATES_FOLLOWED]
-            or variable.shape.num_elements() == sizes[-1]
-        ):
-            return update(gradient, variable, learning_rate)
-        return optimizer.assign_sub(variable, gradient)
-
-    with patch.dict(vars(optimizer), update_step=update_large):
-        yield
+    return small_updates.simplified(optimizer, min(sizes[-_UPDATES_FOLLOWED], sizes[-1] - 1))
 
 
 def _interpret(model: Any, function: Any, batch: Any, batching: Batching, target: Target) -> Step:

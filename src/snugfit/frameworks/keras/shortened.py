@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from types import ModuleType
 from typing import Any
 
 from snugfit.frameworks.fitting.what_if import install_if_asked
-from snugfit.frameworks.keras import remedies, sources, versions
+from snugfit.frameworks.keras import remedies, small_updates, sources, tuners, versions
 from snugfit.frameworks.keras.methods import CALLS, Arguments, lengthen, replace_method
 from snugfit.frameworks.script import users_line
 from snugfit.frameworks.session import Session
@@ -20,6 +19,7 @@ from snugfit.frameworks.wrapping import wrap
 from snugfit.frameworks.xla.recording import Recording
 from snugfit.records.heap import Kind, Owner
 from snugfit.records.tensors import tensor_bytes
+from snugfit.startup.imports import when_imported
 
 _STEPS_IN_AN_EPOCH = 3  # A later step meets the holes and the moved variables of those before.
 _COST_OF_AN_EPOCH = 2_000  # Its callbacks may save the model, so few are run that tell nothing.
@@ -31,6 +31,8 @@ class _Call:
     place: str | None
     batch_size: int | None
     steps: int = _STEPS_IN_AN_EPOCH
+    # A smaller last batch has TensorFlow trace the step again for any size, and that graph stays.
+    retraces: bool = False
 
 
 def install(session: Session, keras: ModuleType, recording: Recording) -> None:
@@ -43,9 +45,14 @@ def install(session: Session, keras: ModuleType, recording: Recording) -> None:
         replace_method(keras.Model, name, partial(calls.run, name))
     versions.filter_steps(keras, calls.steps)
     versions.filter_epochs(keras, calls.epochs)
+    when_imported("keras_tuner", partial(tuners.install, recording))
     if policy := remedies.policy_in(session.remedies):
         versions.set_global_policy(keras, policy)
     wrap(keras.Model, "__call__", calls.call_directly)
+    if versions.is_keras_2(keras):
+        versions.filter_graph_mode_batches(keras, calls.batches)
+    else:
+        wrap(keras.optimizers.Optimizer, "apply", small_updates.apply)
     if (backend := versions.backend_of(keras)) != "jax":  # Where it runs nothing eagerly.
         wrap(keras.layers.Layer, "__call__", calls.call_layer)
     if backend != "tensorflow":  # Whose own variables are followed.
@@ -70,6 +77,7 @@ class _Calls:
         else:
             given["x"], batch_size = sources.prepare(name, given["x"], given.get("batch_size"))
             call = _Call(name, users_line(), batch_size)
+        call.retraces = self._runs_a_graph(model)
         epochs = _prepare_fit(call, model, given) if name == "fit" else None
         self._running.append(call)
         try:
@@ -112,11 +120,15 @@ class _Calls:
             self.recording.note_layer(self._layers[-1])
 
     def epochs(self, numbers: range) -> Any:
-        if not self._running or self._running[-1].name != "fit":
+        if len(numbers) == 1:
             return numbers
-        return self.recording.cutter.for_loop(numbers, self._running[-1].place or "fit", False)
+        return self.recording.cutter.for_loop(numbers, users_line() or "fit", False)
 
-    def steps(self, steps: Iterator[Any], end_early: Callable[[], None]) -> Iterator[Any]:
+    def batches(self, bounds: list[Any]) -> list[Any]:
+        is_cut = len(bounds) > _STEPS_IN_AN_EPOCH and self._may_cut(users_line() or "fit")
+        return bounds[:_STEPS_IN_AN_EPOCH] if is_cut else bounds
+
+    def steps(self, steps: Iterator[Any], epoch: Any) -> Iterator[Any]:
         """Every prediction is made, since the script counts on their number."""
         if not self._running:
             yield from steps
@@ -124,20 +136,31 @@ class _Calls:
         call = self._running[-1]
         if call.name == "fit":
             self.recording.extra_cost += _COST_OF_AN_EPOCH
-        for number in count():
-            if number >= call.steps and call.name != "predict" and self._may_cut(call):
-                end_early()
-                return
-            try:
-                step = next(steps)
-            except StopIteration:
-                return
+        for number, step in enumerate(steps):
+            is_enough = number >= call.steps and call.name != "predict"
+            if is_enough and self._may_cut(call.place or call.name):
+                break
             with self._step(call):
                 yield step
+        else:
+            return
+        if call.retraces and (last := _last_batch(step[-1], epoch)) is not None:
+            call.retraces = False
+            with self._step(call):
+                yield (*step[:-1], iter([last]))
+        if epoch is not None:
+            epoch.data_adapter.on_epoch_end()
 
-    def _may_cut(self, call: _Call) -> bool:
+    def _runs_a_graph(self, model: Any) -> bool:
+        """Of Keras 3, one batch at a time. XLA compiles for each size, whatever the graph's."""
+        if versions.is_keras_2(self.keras) or versions.backend_of(self.keras) != "tensorflow":
+            return False
+        is_single = model.steps_per_execution == model.distribute_strategy.num_replicas_in_sync == 1
+        return is_single and not (model.jit_compile or model.run_eagerly)
+
+    def _may_cut(self, place: str) -> bool:
         """Not in a second run, of a script that failed when its loops were cut."""
-        self.recording.cutter.cut_loops[call.place or call.name] = None
+        self.recording.cutter.cut_loops[place] = None
         return not self.recording.cutter.cuts_nothing
 
     @contextmanager
@@ -168,6 +191,13 @@ def _prepare_fit(call: _Call, model: Any, given: Arguments) -> tuple[range, int]
     if isinstance(every, int):
         return epochs, epochs.stop // every - epochs.start // every
     return epochs, sum(number - 1 in epochs for number in every)
+
+
+def _last_batch(batches: Iterator[Any], epoch: Any) -> Any:
+    from snugfit.frameworks.tensorflow.batches import last_of
+
+    is_even = epoch.steps_per_epoch or epoch.data_adapter.has_partial_batch is False
+    return None if is_even else last_of(batches, epoch.num_batches)
 
 
 def _note_variable(recording: Recording, variable: Any, is_a_slot: bool) -> None:

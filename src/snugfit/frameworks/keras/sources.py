@@ -48,7 +48,7 @@ def batch_size_of(x: Any, given: int | None) -> int | None:
 def concrete_arrays(nest: Any) -> list[Any]:
     """Those that hold values, unlike the symbols with which a model is built or compiled."""
     kinds = ("ndarray", "EagerTensor", "ArrayImpl", "Tensor")
-    return [leaf for leaf in _arrays(nest) if type(leaf).__name__ in kinds and _has_values(leaf)]
+    return [leaf for leaf in arrays_in(nest) if type(leaf).__name__ in kinds and _has_values(leaf)]
 
 
 def _has_values(array: Any) -> bool:
@@ -72,19 +72,19 @@ def _search(batches: Iterator[Any]) -> list[Any]:
 
 def _extremes_first(batches: list[Any]) -> list[Any]:
     """Keras tells from the first two which of the sides vary."""
-    by_size = sorted(batches, key=lambda batch: -sum(math.prod(a.shape) for a in _arrays(batch)))
+    by_size = sorted(batches, key=lambda batch: -sum(math.prod(a.shape) for a in arrays_in(batch)))
     return [by_size[0], by_size[-1], *by_size[1:-1]]
 
 
 def _differ(batches: list[Any]) -> bool:
-    return len({tuple(tuple(array.shape[1:]) for array in _arrays(one)) for one in batches}) > 1
+    return len({tuple(tuple(array.shape[1:]) for array in arrays_in(one)) for one in batches}) > 1
 
 
 def _rows(nest: Any) -> int | None:
-    return next((int(array.shape[0]) for array in _arrays(nest) if len(array.shape)), None)
+    return next((int(array.shape[0]) for array in arrays_in(nest) if len(array.shape)), None)
 
 
-def _arrays(nest: Any) -> list[Any]:
+def arrays_in(nest: Any) -> list[Any]:
     if hasattr(nest, "shape"):
         return [nest]
     members = (
@@ -94,7 +94,7 @@ def _arrays(nest: Any) -> list[Any]:
         if isinstance(nest, (list, tuple))
         else ()
     )
-    return [array for member in members for array in _arrays(member)]
+    return [array for member in members for array in arrays_in(member)]
 
 
 def _is_tf_data(x: Any) -> bool:

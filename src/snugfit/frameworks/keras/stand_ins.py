@@ -15,6 +15,7 @@ from snugfit.frameworks.keras import calls, placeholders, private, steps
 from snugfit.frameworks.keras.calls import Feed
 from snugfit.frameworks.keras.job import TracedJob
 from snugfit.frameworks.keras.methods import CALLS, Arguments, lengthen, replace_method
+from snugfit.frameworks.keras.simulated import as_probabilities
 from snugfit.frameworks.keras.steps import Spec, Verb
 from snugfit.frameworks.keras.tracing import Tracing
 from snugfit.frameworks.session import Session
@@ -165,9 +166,8 @@ class _StandIns:
                 self._outputs[key] = private.output_specs(model, step, x)
         feed = replace(feed, outputs=self._outputs[key])
         self.tracing.add(model, "predict", name, feed, calls.data_on_device(feed))
-        return steps.map_specs(
-            lambda spec: np.zeros(spec.shape, spec.dtype), calls.predictions(feed)
-        )
+        specs = calls.predictions(feed)
+        return as_probabilities(steps.map_specs(lambda s: np.zeros(s.shape, s.dtype), specs))
 
     def _plan(
         self, model: Any, verb: Verb, name: str, feed: Feed, held: tuple[Hold, ...] = ()

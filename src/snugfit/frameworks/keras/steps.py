@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import keras
 
 from snugfit.frameworks.keras import versions
+from snugfit.frameworks.xla.attribution import layer_of_path
 from snugfit.records.errors import SnugfitError
 from snugfit.records.heap import Kind, Owner
 from snugfit.records.tensors import item_size
@@ -140,5 +141,4 @@ def variable_tensor(variable: Any, kind: Kind, layer: str | None = None) -> Tens
 
 
 def layer_name(variable: Any) -> str:
-    scopes = [name for name in variable.path.split("/")[:-1] if not name.endswith("_cell")]
-    return str(scopes[-1] if scopes else variable.path)
+    return layer_of_path(variable.path)

@@ -15,6 +15,8 @@ from typing import Any
 from snugfit.frameworks.wrapping import wrap
 
 Steps = Iterator[Any]
+_KERAS_2_LOOPS = "engine.data_adapter", "engine.training_arrays_v1", "engine.training_generator_v1"
+_LOOPING_OVER_EPOCHS = "fit", "enumerate_epochs", "model_iteration"
 
 
 def is_keras_2(keras: ModuleType) -> bool:
@@ -58,29 +60,39 @@ def set_global_policy(keras: ModuleType, policy: str) -> None:
     (inner_module(keras, name) if name else keras.mixed_precision).set_global_policy(policy)
 
 
-def filter_steps(keras: ModuleType, change: Callable[[Steps, Callable[[], None]], Steps]) -> None:
-    """Each epoch goes through `change(steps, end_early)`, which calls `end_early` if it does."""
+def filter_steps(keras: ModuleType, change: Callable[[Steps, Any], Steps]) -> None:
+    """Each epoch goes through `change(steps, epoch)`. Only Keras 3 has an `EpochIterator`."""
     if is_keras_2(keras):
         handler = inner_module(keras, "engine.data_adapter").DataHandler
         steps = handler.steps
-        handler.steps = lambda self: change(steps(self), lambda: None)
+        handler.steps = lambda self: change(steps(self), None)
     else:
         iterator = inner_module(keras, "trainers.epoch_iterator").EpochIterator
         steps = iterator._enumerate_iterator
-        iterator._enumerate_iterator = lambda self: change(
-            steps(self), self.data_adapter.on_epoch_end
-        )
+        iterator._enumerate_iterator = lambda self: change(steps(self), self)
 
 
 def filter_epochs(keras: ModuleType, change: Callable[[range], Iterable[int]]) -> None:
     """The loop over epochs goes through `change(numbers)`. It has no hook, but calls `range`."""
 
     def range_(*bounds: int) -> Iterable[int]:
-        is_of_epochs = sys._getframe(1).f_code.co_name in ("fit", "enumerate_epochs")
+        is_of_epochs = sys._getframe(1).f_code.co_name in _LOOPING_OVER_EPOCHS
         return change(range(*bounds)) if is_of_epochs and len(bounds) == 2 else range(*bounds)
 
-    name = "engine.data_adapter" if is_keras_2(keras) else f"backend.{backend_of(keras)}.trainer"
-    inner_module(keras, name).range = range_
+    for name in _KERAS_2_LOOPS if is_keras_2(keras) else [f"backend.{backend_of(keras)}.trainer"]:
+        inner_module(keras, name).range = range_
+
+
+def filter_graph_mode_batches(keras: ModuleType, change: Callable[[list[Any]], list[Any]]) -> None:
+    """Of Keras 2 with eager execution off, where it trains or evaluates on arrays."""
+    loops = inner_module(keras, "engine.training_arrays_v1")
+    make = loops.make_batches
+
+    def make_batches(*sizes: int) -> Any:
+        is_predicting = sys._getframe(1).f_locals["mode"] == "predict"
+        return make(*sizes) if is_predicting else change(make(*sizes))
+
+    loops.make_batches = make_batches
 
 
 def after_each_variable(keras: ModuleType, note: Callable[[Any, bool], None]) -> None:

@@ -1,7 +1,8 @@
-"""Puts a data set's largest batch first, so that a loop that is cut short still meets it."""
+"""Finds a data set's largest and last batches, so that a loop that is cut short meets them."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 _FIRST_LOOK, _MOST_SEARCHED = 8, 256  # Batches. More are loaded only where the first ones differ.
+_MOST_SKIPPED = 16
 _CHANGED = "_snugfit_largest_first"
 
 
@@ -22,6 +24,20 @@ def largest_first(dataset: Any, iterate: Callable[[Any], Iterator[Any]] = iter) 
                 vars(changed)[_CHANGED] = None
         vars(dataset)[_CHANGED] = changed
     return dataset if (changed := vars(dataset)[_CHANGED]) is None else changed
+
+
+def last_of(batches: Any, length: int | None) -> Any:
+    """Or, rather than load many, half of the next. None where no smaller batch can come."""
+    is_long = length is not None and length > _MOST_SKIPPED
+    last = deque(islice(batches, 0 if is_long else _MOST_SKIPPED), maxlen=1)
+    if (later := next(batches, None)) is None:
+        return next(iter(last), None)
+    specs = tf.nest.flatten(batches.element_spec)
+    if not all(isinstance(s, tf.TensorSpec) and s.shape.rank and s.shape[0] is None for s in specs):
+        return None
+    rows, *others = set(map(len, tf.nest.flatten(later)))
+    with tf.device("CPU"):
+        return None if others else tf.nest.map_structure(lambda one: one[: -(-rows // 2)], later)
 
 
 def _largest(dataset: Any, iterate: Callable[[Any], Iterator[Any]]) -> Any:

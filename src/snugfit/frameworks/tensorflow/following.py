@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,15 @@ from snugfit.frameworks.tensorflow.pool_settings import PoolSettings
 from snugfit.frameworks.wrapping import wrap
 from snugfit.frameworks.xla import buffers, job
 from snugfit.frameworks.xla.recording import Recording
+from snugfit.records.errors import SnugfitError
 from snugfit.records.heap import Kind, Owner
 from snugfit.simulator import inside
 
 _TRAINING = "training step"
+_SEVERAL_WORKERS = (
+    "A job of several TensorFlow workers can't be planned as a whole. "
+    "Plan one worker: leave TF_CONFIG unset, and give it its share of the batch."
+)
 
 
 def follow(session: Session) -> Recording:
@@ -34,8 +39,9 @@ def follow(session: Session) -> Recording:
     wrap(profiled.Context, "ensure_initialized", follower.start_context)
     wrap(profiled.BaseSession, "__init__", follower.start_session)
     wrap(profiled.BaseSession, "run", follower.run_session)
+    wrap(profiled.SessionCallable, "__call__", follower.run_callable)
     wrap(profiled.ResourceVariable, "__init__", follower.make_variable)
-    wrap(profiled.UninitializedVariable, "__init__", follower.declare_variable)
+    wrap(profiled.UninitializedVariable, "__init__", follower.make_variable)
     wrap(profiled.Function, "__call__", follower.call_function)
     wrap(profiled.OwnedIterator, "__next__", follower.take_batch)
     wrap(tf.data.Dataset, "__iter__", follower.iterate)
@@ -43,6 +49,7 @@ def follow(session: Session) -> Recording:
     wrap(tf.GradientTape, "__exit__", follower.leave_tape)
     wrap(tf.GradientTape, "gradient", follower.differentiate)
     wrap(tf.distribute.MirroredStrategy, "__init__", partial(_mirror, session))
+    wrap(tf.distribute.MultiWorkerMirroredStrategy, "__init__", partial(_join_workers, session))
     tf.debugging.disable_traceback_filtering()  # It slows tracing.
     profiled.leave_out_stack_traces()
     if "torch" not in sys.modules:
@@ -88,21 +95,23 @@ class _Follower:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        with self.recording.step("Session.run", (feed_dict or {}).values()):
+        with self._session_step(list((feed_dict or {}).values())):
             return run(session, fetches, feed_dict, *args, **kwargs)
+
+    def run_callable(self, run: Callable[..., Any], step: Any, *feeds: Any, **kwargs: Any) -> Any:
+        with self._session_step(feeds):
+            return run(step, *feeds, **kwargs)
 
     def make_variable(
         self, make: Callable[..., None], variable: Any, *args: Any, **kwargs: Any
     ) -> None:
+        """One that is made in a graph gets its memory when that is first run."""
         make(variable, *args, **kwargs)
-        self._note_variable(variable, _kind_being_made())
-
-    def declare_variable(
-        self, declare: Callable[..., None], variable: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        """One that is made in a `tf.function` gets its memory when that is first called."""
-        declare(variable, *args, **kwargs)
-        self._declared.append((weakref.ref(variable), _kind_being_made()))
+        is_declared = isinstance(variable, profiled.UninitializedVariable)
+        if is_declared or not tf.compat.v1.executing_eagerly_outside_functions():
+            self._declared.append((weakref.ref(variable), _kind_being_made()))
+        else:
+            self._note_variable(variable, _kind_being_made())
 
     def call_function(
         self, call: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
@@ -115,10 +124,7 @@ class _Follower:
         with self.recording.step(getattr(inner, "__name__", "tf.function"), inputs):
             self.recording.note_inputs((), self._batch_size)
             results = call(function, *args, **kwargs)
-            while self._declared:
-                reference, kind = self._declared.pop()
-                if (variable := reference()) is not None:
-                    self._note_variable(variable, kind)
+            self._note_declared()
             return results
 
     def take_batch(self, take: Callable[..., Any], iterator: Any) -> Any:
@@ -156,9 +162,20 @@ class _Follower:
             recording.note_inputs((), forward.batch_size)
             return gradient(*args, **kwargs)
 
+    def _session_step(self, feeds: Sequence[Any]) -> Any:
+        if feeds:  # Runs with none may come before the initializers'.
+            self._note_declared()
+        return self.recording.step("Session.run", feeds)
+
+    def _note_declared(self) -> None:
+        while self._declared:
+            reference, kind = self._declared.pop()
+            if (variable := reference()) is not None:
+                self._note_variable(variable, kind)
+
     def _note_variable(self, variable: Any, kind: Kind) -> None:
         path = variable.name.rpartition(":")[0]
-        if "GPU" in variable.device and (count := variable.shape.num_elements()):
+        if "CPU" not in variable.device and (count := variable.shape.num_elements()):
             self.recording.take_over()
             if "/replica_" not in path:
                 owner = Owner(kind, path, tuple(variable.shape), variable.dtype.name)
@@ -189,6 +206,14 @@ def _mirror(
     if needed > max(session.cards, len(tf.config.list_logical_devices("GPU"))):
         session.restart(cards=needed)
     make(strategy, devices, *args, **kwargs)
+
+
+def _join_workers(session: Session, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """It would wait for the others without end."""
+    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
+    if sum(map(cluster.num_tasks, cluster.jobs)) > 1:
+        session.fail(SnugfitError(_SEVERAL_WORKERS))
+    make(*args, **kwargs)
 
 
 def _leaves(nest: Any) -> list[Any]:

@@ -15,16 +15,7 @@ from snugfit.sizing.batch import Batching
 from snugfit.sizing.stages import Tensor
 
 _PASSES_ON = kernels.VIEWS - {"Reshape", "Squeeze", "ExpandDims", "Bitcast"}
-_PASSES_ON |= {
-    "_Retval",
-    "Switch",
-    "Merge",
-    "Enter",
-    "Exit",
-    "NextIteration",
-    "LoopCond",
-    "IdentityN",
-}
+_PASSES_ON |= {"_Retval", "IdentityN", *kernels.CONTROL_FLOW}
 _PASSES_ON |= {"Assign", "AssignAdd", "DestroyTemporaryVariable"}  # A sum made in one buffer.
 
 

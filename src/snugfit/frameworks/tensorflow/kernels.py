@@ -34,10 +34,9 @@ VIEWS = _names(
 VIEWS_WHEN_WHOLE = _names(
     "Cast Tile BroadcastTo Pad PadV2 Slice StridedSlice Sum Mean Max Min Prod Pack Unpack Split"
 )
-CHEAP = VIEWS | _names(
-    "Const NoOp IdentityN Shape ShapeN Size Rank Switch Merge Enter Exit NextIteration LoopCond "
-    "_Arg _Retval VarHandleOp"
-) - {"CheckNumerics"}
+CONTROL_FLOW = _names("Switch Merge Enter Exit NextIteration LoopCond")
+CHEAP = VIEWS | CONTROL_FLOW
+CHEAP |= _names("Const NoOp IdentityN Shape ShapeN Size Rank _Arg _Retval VarHandleOp")
 # They write over any input of the output's size and type that nothing else holds.
 IN_PLACE = _names(
     "Add AddV2 AddN Sub Mul MulNoNan Div RealDiv DivNoNan FloorDiv FloorMod Pow Maximum Minimum "

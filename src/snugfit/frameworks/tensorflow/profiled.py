@@ -19,13 +19,14 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager.context import Context
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 from tensorflow.python.profiler import trace
-from tensorflow.python.profiler.internal import _pywrap_profiler
+from tensorflow.python.profiler.internal import _pywrap_profiler, _pywrap_traceme
 from tensorflow.python.util import tf_stack
 
 from snugfit.frameworks.xla.recording import ALLOCATION, DEALLOCATION, MARK, Event
 
 __all__ = ["BaseSession", "Context", "OwnedIterator", "ResourceVariable", "UninitializedVariable"]
 GPU_OPTIONS = "_compute_gpu_options"  # The method of a Context that gives them.
+SessionCallable = BaseSession._Callable  # How Keras 2 runs a step with eager execution off.
 Function = type(tf.function(lambda: None))
 # The allocator's events are of level 2. The GPU's own tracer would need CUPTI.
 _OPTIONS = {"host_tracer_level": 2, "python_tracer_level": 0, "device_tracer_level": 0}
@@ -43,11 +44,12 @@ class Profiler:
     def __init__(self) -> None:
         # There can be only one, so the script's own does nothing.
         self._new, _pywrap_profiler.ProfilerSession = _pywrap_profiler.ProfilerSession, Mock
+        if callable(trace.enabled):  # Python would add an event for each conversion to a tensor.
+            trace.enabled = lambda: False
         self._start()
 
     def mark(self, number: int) -> None:
-        with tf.profiler.experimental.Trace(MARK, number=number):
-            pass
+        _pywrap_traceme.TraceMe(MARK, number=number).Stop()
 
     def take_events(self) -> Iterator[Event]:
         folder = self._folder
@@ -62,8 +64,6 @@ class Profiler:
         self._folder = tempfile.TemporaryDirectory(prefix="snugfit-profile-")
         self._session = self._new()
         self._session.start(self._folder.name, _OPTIONS)
-        if not callable(trace.enabled):  # A flag in some versions, which marks need.
-            trace.enabled = True
 
 
 def _events(plane: Any) -> Iterator[Event]:

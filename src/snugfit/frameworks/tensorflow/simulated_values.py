@@ -31,18 +31,21 @@ _OPAQUE = (tf.resource, tf.variant, tf.string)
 # The size of their output depends on the values of their input.
 _COUNTING = ("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition")
 _INCREMENT = "AssignAddVariableOp"
+_COMPILED_ON_FIRST_USE = "FloorMod"  # That takes a second, and Keras makes each seed with it.
 _MAKING_MASKS = ("NotEqual", "Any")
 _READING_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "Const", "Placeholder")
 _CONTROL_FLOW = ("Enter", "Exit", "Merge", "Switch", "NextIteration", "LoopCond")
 # What is assumed of activations and gradients: that they are finite, in range and not padding.
+_THRESHOLDS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 _ASSUMED = {
-    **dict.fromkeys(("IsFinite", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"), True),
+    **dict.fromkeys(("IsFinite", "NotEqual", *_THRESHOLDS), True),
     **dict.fromkeys(("IsNan", "IsInf", "Equal"), False),
 }
 
 
 class _State(threading.local):
     is_off = False
+    compared = -1  # The elements of the activations that were last compared with a threshold.
 
 
 _STATE = _State()
@@ -178,6 +181,11 @@ def _execute(execute: Callable[..., Any], context: Any, kind: str, *arguments: A
     if kind == _INCREMENT and _is_a_count(arguments[2]):
         return _increment(*arguments[1:3])
     run = partial(execute, context, kind, *arguments)
+    if kind == _COMPILED_ON_FIRST_USE and all(
+        _has_at_most(one, _SMALL) for one in arguments if tf.is_tensor(one)
+    ):
+        with tf.device(_HOST):
+            return run()
     return _with_values(run(), kind, arguments, run)
 
 
@@ -195,7 +203,14 @@ def _with_values(result: Any, kind: str, arguments: Any, run_again: Callable[[],
     first = result[0] if isinstance(result, (list, tuple)) and result else result
     if _STATE.is_off or not isinstance(first, tf.Tensor) or first.dtype in _OPAQUE:
         return result
-    most = _MOST_INTEGERS if _is_discrete(first.dtype) else _SMALL
+    if kind in _THRESHOLDS and any(map(_was_skipped, arguments)):
+        _STATE.compared = first.shape.num_elements()
+    elif kind == "Where" and _is_of_skipped_values(arguments[-1]):
+        with _turned_off(), tf.device(_HOST):  # Any of the real values might have passed.
+            everywhere = tf.where(tf.ones_like(arguments[-1]))
+        return everywhere if result is first else [everywhere]
+    is_sampled_from = kind == "Softmax" and first.shape[-1] == first.shape.num_elements()
+    most = _MOST_INTEGERS if _is_discrete(first.dtype) or is_sampled_from else _SMALL
     if not (kind in _COUNTING or _has_at_most(first, most)) or "GPU" not in first.backing_device:
         return result
     inputs = [one for one in tf.nest.flatten(arguments) if tf.is_tensor(one)]
@@ -206,6 +221,19 @@ def _with_values(result: Any, kind: str, arguments: Any, run_again: Callable[[],
         with suppress(tf.errors.OpError), tf.device(_HOST):  # Zeros may be out of its domain.
             return run_again()
     return result
+
+
+def _was_skipped(value: Any) -> bool:
+    """Whether it is an activation, rather than data that was copied to the card."""
+    if not (isinstance(value, tf.Tensor) and value.dtype.is_floating) or _has_at_most(
+        value, _SMALL
+    ):
+        return False
+    return not (_has_at_most(value, _MOST_INTEGERS) and value.numpy().any())
+
+
+def _is_of_skipped_values(mask: Any) -> bool:
+    return bool(tf.is_tensor(mask) and mask.shape.num_elements() == _STATE.compared)
 
 
 def _is_discrete(dtype: Any) -> bool:

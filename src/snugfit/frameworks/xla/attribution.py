@@ -38,7 +38,7 @@ class Attribution:
         self.log, self.steps, self.variables, self.compiled = log, steps, variables, compiled
         weights = [one for one in variables if one.owner.kind is Kind.WEIGHTS]
         self._layers = {name for name in layer_names if not _CELL.search(name)}
-        self._layers |= {_layer_of_path(one.owner.name) for one in weights}
+        self._layers |= {layer_of_path(one.owner.name) for one in weights}
         self._weight_sizes = {one.size for one in weights}
         self._first_made = {one.size: one.made for one in reversed(weights)}
         self._weight_shapes = {_sides(one.owner.shape or ()) for one in weights}
@@ -193,12 +193,12 @@ class Attribution:
     def _owner_of_variable(self, variable: Variable) -> Owner:
         owner = variable.owner
         if owner.kind is Kind.WEIGHTS:
-            return owner._replace(name=_layer_of_path(owner.name))
+            return owner._replace(name=layer_of_path(owner.name))
         # A slot's name has its weight's path in it, with other separators.
         name = _flattened(owner.name)
         for weight in self._weights_by_shape.get(owner.shape, ()):
             if weight.made <= variable.made and _flattened(weight.owner.name) in name:
-                return owner._replace(name=_layer_of_path(weight.owner.name))
+                return owner._replace(name=layer_of_path(weight.owner.name))
         return owner._replace(name="the optimizer")
 
     @cached_property
@@ -228,7 +228,7 @@ class Attribution:
         return self._ends[number] if number < len(self._ends) else len(self.log.events)
 
 
-def _layer_of_path(path: str) -> str:
+def layer_of_path(path: str) -> str:
     scopes = [name for name in path.split("/")[:-1] if not _CELL.search(name)]
     return scopes[-1] if scopes else path
 

@@ -7,6 +7,7 @@ That comes once the old objects have grown by a quarter, which differs from run 
 from __future__ import annotations
 
 import gc
+from functools import cache
 
 _NEVER = 2**30
 _OVERDUE = 0.5  # Twice Python's own share.
@@ -21,11 +22,12 @@ class LateCollector:
     def __init__(self) -> None:
         stop_full_collections()
         self._survivors = self._calls = 0
+        self._frozen = cache(gc.get_freeze_count)  # It walks them all.
 
     def collect_if_overdue(self) -> None:
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_COUNTS == 0:
             young = len(gc.get_objects()) - self._survivors
-            if young > _OVERDUE * (gc.get_freeze_count() + self._survivors):
+            if young > _OVERDUE * (self._frozen() + self._survivors):
                 gc.collect()
                 self._survivors = len(gc.get_objects())
