@@ -10,6 +10,7 @@ RUNS = {
     "explain": [[]],
     "plan": [[]],
     "plan_simulated": [[]],
+    "plan_deep": [[]],
     "plan_large": [[]],
     "fit": [["graph"], ["xla"]],
     "fit_torch": [[]],

@@ -2,8 +2,9 @@
 
 python -m benchmarks.plan_simulated [SCRIPT]...
 
-Each script is planned for a T4, and then run to its end in a pool of `required_bytes`, where the
-framework's own counter gives its peak. With no script, it runs those in `examples`.
+Each script is planned for a T4, and then run to its end twice: on that card, and on one that has
+only `required_bytes`. The framework's own counter gives each run's peak. With no script, it runs
+those in `examples`.
 """
 
 import json
@@ -20,6 +21,7 @@ from snugfit.devices.cards import find_card
 
 HERE = Path(__file__).absolute().parent
 CARD, MIB = "T4", 1 << 20
+COLUMNS = "Script", "Peak MiB", "Error on the card", "Required MiB", "Error there", "CPU seconds"
 
 
 def run(*words, env=os.environ):
@@ -36,12 +38,14 @@ def run(*words, env=os.environ):
         return output.read(), sum(seconds.values())
 
 
-def whole_run(script, pool, card=CARD, **variables):
-    """The framework's peak in a pool of that size, or None if the script fails there."""
-    reserve = 0 if '"torch"' in script.read_text() else 2  # MiB, as the driver rounds a pool up.
-    variables["TF_DEVICE_MIN_SYS_MEMORY_IN_MB"] = str(reserve)
-    variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(pool / find_card(card).total_bytes)
-    options = ["--gpu", card, "--memory", str(pool + reserve * MIB)]
+def whole_run(script, pool=None, card=CARD, **variables):
+    """The framework's peak on the card or in a pool of that size, or None if the script fails."""
+    options = ["--gpu", card]
+    if pool:
+        reserve = 0 if '"torch"' in script.read_text() else 2  # MiB: the driver rounds a pool up.
+        variables["TF_DEVICE_MIN_SYS_MEMORY_IN_MB"] = str(reserve)
+        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(pool / find_card(card).total_bytes)
+        options += ["--memory", str(pool + reserve * MIB)]
     command = sys.executable, HERE / "true_peak.py", "counter", script
     printed, _ = run(
         "-m", "snugfit.simulator", *options, "--", *command, env=os.environ | variables
@@ -51,27 +55,30 @@ def whole_run(script, pool, card=CARD, **variables):
 
 
 def measure(script):
+    """The errors against both runs, with None for one that failed."""
     printed, seconds = run("-m", "snugfit", "plan", "--json", "--gpu", CARD, script)
     plan = json.loads(printed) if printed else {"unfaithful": "it failed"}
     if why := plan["unfaithful"] or plan["stopped"]:
         print(f"| {script.stem} | No verdict: {why} |", flush=True)
-        return None
-    truth = whole_run(script, plan["required_bytes"])
-    error = truth and plan["peak_bytes"] / truth - 1
-    cells = [script.stem, plan["peak_bytes"] // MIB, plan["required_bytes"] // MIB]
-    cells += [truth // MIB, f"{error:+.1%}"] if truth else ["dies", ""]
-    print("|", " | ".join(map(str, [*cells, f"{seconds:.0f}"])), "|", flush=True)
-    return error
+        return None, None
+    peak, required = plan["peak_bytes"], plan["required_bytes"]
+    errors = [truth and peak / truth - 1 for truth in map(whole_run, [script] * 2, (0, required))]
+    ample, tight = ("Dies" if error is None else f"{error:+.1%}" for error in errors)
+    cells = script.stem, peak // MIB, ample, required // MIB, tight, round(seconds)
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    return errors
 
 
 def main(*scripts):
-    print("| Script | Peak MiB | Required MiB | Whole run's peak | Error | CPU seconds to plan |")
-    print("|---" * 6 + "|")
-    paths = [Path(one).absolute() for one in scripts] or sorted(HERE.glob("examples/*.py"))
-    errors = [abs(error) for error in map(measure, paths) if error is not None]
-    print(f"{len(errors)} of {len(paths)} were planned to their end, and ran in the pool.")
-    if errors:
-        print(f"Median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
+    paths = [Path(one).absolute() for one in scripts] or sorted(HERE.glob("examples/*.*"))
+    by_run = zip(*map(measure, paths), strict=True)
+    for where, found in zip(("On the card", "In required_bytes"), by_run, strict=True):
+        if errors := [abs(error) for error in found if error is not None]:
+            print(
+                f"{where}, {len(errors)} of {len(paths)} ran. "
+                f"The median error is {statistics.median(errors):.1%}, the worst {max(errors):.1%}."
+            )
 
 
 if __name__ == "__main__":

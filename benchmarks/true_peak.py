@@ -53,5 +53,10 @@ def counter(run):
 if __name__ == "__main__":
     _, what, *sys.argv = sys.argv
     measure = {"tensorflow": tensorflow, "pytorch": pytorch, "counter": counter}[what]
-    peak = measure(lambda: runpy.run_path(sys.argv[0], run_name="__main__"))
+    script = sys.argv[0]
+    if script.endswith(".ipynb"):
+        from snugfit.startup import notebook
+
+        sys.argv.insert(0, script := notebook.__file__)
+    peak = measure(lambda: runpy.run_path(script, run_name="__main__"))
     print("\n" + json.dumps({"peak_bytes": peak}))

@@ -1,7 +1,11 @@
 # A small convolutional network on 27 images, on Keras 2 from R. Its layers are inferred from the
 # log's chunk sizes. On a GeForce GTX 650 2GB it was refused 126.62 MiB, with four chunks of
 # 276.13 MiB in use.
-keras <- reticulate::import("tensorflow")$keras
+tf <- reticulate::import("tensorflow")
+keras <- tf$keras
+# TensorFlow 1's graph mode, and the SGD of that time, which takes several operations for an update.
+tf$compat$v1$disable_eager_execution()
+SGD <- reticulate::import("keras.src.optimizers.optimizer_v1")$SGD
 layers <- keras$layers
 
 train <- array(runif(27 * 200 * 200 * 3), c(27, 200, 200, 3))
@@ -21,7 +25,7 @@ model$add(layers$Flatten())
 model$add(layers$Dense(512L, activation = "relu"))
 model$add(layers$Dense(3L, activation = "softmax"))
 model$compile(
-  keras$optimizers$SGD(0.01, momentum = 0.9, nesterov = TRUE),
+  SGD(0.01, momentum = 0.9, nesterov = TRUE),
   "categorical_crossentropy",
   metrics = list("accuracy")
 )
