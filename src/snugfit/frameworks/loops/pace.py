@@ -66,10 +66,18 @@ class Pace:
         is_last = bool(self._skipped) and self.iteration + 1 == self.length
         return is_last and (bool(self._piled) or not self._grown)
 
-    def advance(self) -> int | None:
+    @property
+    def was_steady(self) -> bool:
+        """Whether iterations were skipped, and memory did not grow."""
+        return bool(self._skipped) and self._rate == 0
+
+    def advance(self, skips_the_rest: bool = False) -> int | None:
         """Ends an iteration. Gives the number of the next to run, or None to leave the loop."""
         self.iteration += 1
         meter = self.cutter.meter
+        if skips_the_rest and self.length is not None:
+            self._skip(self.length - self.iteration)
+            return None
         if self._skipped and self.iteration == self.length:
             return None
         if meter.work == self._work:

@@ -35,11 +35,16 @@ class CardRecorder(Recorder):
         # The history is read in bulk. Until then these wait, in the order of their allocation.
         self._waiting: list[tuple[int, Owner, str | None]] = []
         self._latest: dict[int, int] = {}  # The place among them of the last at each address.
+        self._has_history = False  # Reading it is slow, even when it is empty.
         private.record_allocator_history()
         private.on_allocation(self._note)
+        private.on_free(lambda _: setattr(self, "_has_history", True))
 
     @property
     def log(self) -> Allocations:
+        if not self._has_history:
+            return self._log
+        self._has_history = False
         cards, self.settings = private.take_allocator_history()
         waiting, self._waiting, self._latest = self._waiting, [], {}
         log, noted = self._log, iter(waiting)
@@ -116,6 +121,7 @@ class CardRecorder(Recorder):
         return self._log.at.get(address) in self.computed
 
     def _note(self, address: int) -> None:
+        self._has_history = True
         if self.wants_owners:
             self._latest[address] = len(self._waiting)
             self._waiting.append((address, self.attribution.owner(), self.attribution.line()))

@@ -82,6 +82,11 @@ def on_allocation(note: Callable[[int], None]) -> None:
     vars(import_module("torch.utils.checkpoint"))["_StopRecomputationError"] = SystemError
 
 
+def on_free(note: Callable[[int], None]) -> None:
+    """It is given each address that comes back. It needs `on_allocation` too."""
+    import_module("torch.cuda._gpu_trace").register_callback_for_memory_deallocation(note)
+
+
 def import_for_optimizers() -> None:
     """The first optimizer imports this, which takes seconds. A fork should find it done."""
     import_module("torch._dynamo")

@@ -107,7 +107,13 @@ class _Kernel:
             return False
         if counts.skipped < _SKIPPED_IN_A_LARGE_MODEL or self.float_limit > SMALL_FLOATS:
             return True
-        return not are_costly(values, self.name == "zero_" or private.is_computing_gradients())
+        return not are_costly(values, self._zeroes(values) or private.is_computing_gradients())
+
+    def _zeroes(self, values: Any) -> bool:
+        """As for an optimizer's state, whose pages would then take RAM."""
+        return self.name == "zero_" or (
+            self.name == "fill_" and isinstance(values[-1], (int, float)) and not values[-1]
+        )
 
     def _allocate(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs the kernel's host code, and keeps it from spoiling what the CPU will update."""

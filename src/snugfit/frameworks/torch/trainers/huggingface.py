@@ -17,7 +17,7 @@ import torch
 
 from snugfit.frameworks.loops.items import length_of
 from snugfit.frameworks.loops.pace import Pace
-from snugfit.frameworks.script import users_line
+from snugfit.frameworks.script import is_users, users_line
 from snugfit.frameworks.torch import private
 from snugfit.frameworks.torch.follower import Follower
 from snugfit.frameworks.torch.ranks import sharding
@@ -44,8 +44,11 @@ def follow_trainer(follower: Follower, module: Any) -> None:
         follower.seen.autocasts |= trainer.args.bf16 or trainer.args.fp16
         # The first sees each step before the others, and the last has the last word on saving.
         callbacks = trainer.callback_handler.callbacks
+        acts_between_epochs = trainer.args.eval_strategy != "no" or any(
+            map(_is_users_own, callbacks)
+        )
         callbacks[:] = [
-            type("Pacing", (_Pacing, module.TrainerCallback), {})(follower),
+            type("Pacing", (_Pacing, module.TrainerCallback), {})(follower, acts_between_epochs),
             *(one for one in callbacks if type(one).__name__ != "EarlyStoppingCallback"),
             *[type("NoCheckpoints", (_NoCheckpoints, module.TrainerCallback), {})()]
             * (not follower.session.in_full),
@@ -55,6 +58,11 @@ def follow_trainer(follower: Follower, module: Any) -> None:
     follower.wrap(module.Trainer, "push_to_hub", lambda *args, **kwargs: None)
     follower.wrap(module.Trainer, "init_hf_repo", lambda *args, **kwargs: None)
     _follow_evaluation(follower, module.Trainer)
+
+
+def _is_users_own(callback: Any) -> bool:
+    methods = (one for kind in type(callback).__mro__ for one in vars(kind).values())
+    return any(is_users(one.__code__.co_filename) for one in filter(inspect.isfunction, methods))
 
 
 def _follow_evaluation(follower: Follower, trainer_class: Any) -> None:
@@ -117,8 +125,8 @@ def _change(settings: Any, options: dict[str, Any]) -> None:
 class _Pacing:
     """Moves the Trainer's own counters past the steps and epochs that are skipped."""
 
-    def __init__(self, follower: Follower) -> None:
-        self.follower = follower
+    def __init__(self, follower: Follower, acts_between_epochs: bool) -> None:
+        self.follower, self._acts_between_epochs = follower, acts_between_epochs
         self._evaluated_at = -1  # The follower's count of news.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -152,7 +160,11 @@ class _Pacing:
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steps.close()
         epochs, following = self._epochs, self._epochs.iteration + 1
-        control.should_training_stop |= epochs.advance() is None
+        # Unless something else happens, a second epoch is only more of the same steps.
+        is_more_of_the_same = self._steps.was_steady and not (
+            self._acts_between_epochs or epochs.sightings
+        )
+        control.should_training_stop |= epochs.advance(is_more_of_the_same) is None
         skipped = epochs.iteration - following
         self._skipped_epochs += skipped
         state.epoch = math.ceil(state.epoch) + skipped
