@@ -8,8 +8,8 @@ from functools import cached_property
 
 from snugfit.causes.purpose import WHOLE_DATA_SET, is_recurrent
 from snugfit.causes.tensor_groups import TensorGroup
-from snugfit.causes.weights import COPIES_IN_TWO_MODELS, MOST_COPIES, STATE, USUAL_COPIES
-from snugfit.records.heap import GRANULARITY, Kind
+from snugfit.causes.weights import COPIES_IN_TWO_MODELS, MOST_COPIES, USUAL_COPIES
+from snugfit.records.heap import GRANULARITY, STATE, Kind
 from snugfit.records.incident import Incident
 from snugfit.records.sizes import KIB, MIB
 from snugfit.records.tensors import item_size

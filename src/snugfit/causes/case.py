@@ -11,11 +11,10 @@ from snugfit.causes.programs import Program, programs_of
 from snugfit.causes.purpose import phase, purpose
 from snugfit.causes.settings import on_windows
 from snugfit.causes.tensor_groups import PRINTED_ERROR, TensorGroup, tensor_groups
-from snugfit.causes.weights import STATE
 from snugfit.devices.cards import Card, match_card
 from snugfit.devices.limits import context_bytes
 from snugfit.records.diagnosis import Cause, Fix, Holder
-from snugfit.records.heap import GRANULARITY, Kind
+from snugfit.records.heap import GRANULARITY, STATE, Kind
 from snugfit.records.incident import Incident, Phase, Process, Sign
 from snugfit.records.stack import is_training, pass_without_gradients
 

@@ -7,9 +7,9 @@ from snugfit.causes.case import FIGURES, Case, Finding
 from snugfit.causes.model_state import model_state
 from snugfit.causes.pricing import share, useless_settings
 from snugfit.causes.settings import how
-from snugfit.causes.weights import STATE, TINY
+from snugfit.causes.weights import TINY
 from snugfit.records.diagnosis import Cause, Fix
-from snugfit.records.heap import Kind
+from snugfit.records.heap import STATE, Kind
 from snugfit.records.incident import Phase, Sign
 from snugfit.records.sizes import GIB, MIB
 from snugfit.records.sizes import format_size as size

@@ -11,16 +11,9 @@ import re
 from snugfit.causes.case import Case
 from snugfit.causes.settings import how
 from snugfit.causes.tensor_groups import TensorGroup
-from snugfit.causes.weights import (
-    COPIES_IN_TWO_MODELS,
-    DOZENS,
-    MOST_COPIES,
-    STATE,
-    TALL,
-    USUAL_COPIES,
-)
+from snugfit.causes.weights import COPIES_IN_TWO_MODELS, DOZENS, MOST_COPIES, TALL, USUAL_COPIES
 from snugfit.records.diagnosis import Fix
-from snugfit.records.heap import GRANULARITY, Kind
+from snugfit.records.heap import GRANULARITY, STATE, Kind
 from snugfit.records.incident import Phase, Sign
 from snugfit.records.sizes import format_size as size
 from snugfit.records.tensors import item_size

@@ -5,9 +5,9 @@ from collections import defaultdict
 from snugfit.causes.attribution import Attribution
 from snugfit.causes.purpose import optimizer_of
 from snugfit.causes.tensor_groups import PRINTED_ERROR, TensorGroup
-from snugfit.causes.weights import MOST_COPIES, STATE
+from snugfit.causes.weights import MOST_COPIES
 from snugfit.records.diagnosis import Holder
-from snugfit.records.heap import GRANULARITY, Chunk, Heap, Kind
+from snugfit.records.heap import GRANULARITY, STATE, Chunk, Heap, Kind
 from snugfit.records.incident import Executable
 from snugfit.records.sizes import format_size
 from snugfit.records.tensors import describe_tensor, item_size

@@ -5,8 +5,9 @@ from snugfit.causes.earlier_models import is_rebuilt, proof_of_earlier_models, r
 from snugfit.causes.purpose import is_recurrent
 from snugfit.causes.settings import how
 from snugfit.causes.tensor_groups import TensorGroup
-from snugfit.causes.weights import COPIES_IN_TWO_MODELS, DOZENS, STATE, USUAL_COPIES
+from snugfit.causes.weights import COPIES_IN_TWO_MODELS, DOZENS, USUAL_COPIES
 from snugfit.records.diagnosis import Cause, Fix
+from snugfit.records.heap import STATE
 from snugfit.records.incident import Sign
 from snugfit.records.sizes import KIB
 from snugfit.records.sizes import format_size as size

@@ -7,9 +7,9 @@ from snugfit.causes.pricing import larger_card, share, useless_settings
 from snugfit.causes.purpose import could_be_weight, in_backward_pass, optimizer_of
 from snugfit.causes.settings import how, setting
 from snugfit.causes.tensor_groups import TensorGroup
-from snugfit.causes.weights import MOST_COPIES, STATE, TALL
+from snugfit.causes.weights import MOST_COPIES, TALL
 from snugfit.records.diagnosis import Cause, Fix
-from snugfit.records.heap import Kind
+from snugfit.records.heap import STATE, Kind
 from snugfit.records.incident import Phase, Sign
 from snugfit.records.sizes import format_size as size
 from snugfit.records.tensors import describe_tensor

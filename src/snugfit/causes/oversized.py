@@ -7,9 +7,8 @@ from snugfit.causes.advice import program_fixes
 from snugfit.causes.case import POOL_FIGURES, Case, Finding
 from snugfit.causes.pricing import larger_card
 from snugfit.causes.purpose import could_be_weight, is_copy_from_host
-from snugfit.causes.weights import STATE
 from snugfit.records.diagnosis import Cause, Fix
-from snugfit.records.heap import Kind
+from snugfit.records.heap import STATE, Kind
 from snugfit.records.incident import Sign
 from snugfit.records.sizes import GIB
 from snugfit.records.sizes import format_size as size

@@ -1,9 +1,6 @@
 """What is usual for a model's weights. Several causes compare a heap with these figures."""
 
-from snugfit.records.heap import Kind
 from snugfit.records.sizes import MIB
-
-STATE = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER)
 
 USUAL_COPIES = 4  # A weight, its gradient and Adam's two slots.
 MOST_COPIES = 6  # With the temporaries of an update. No optimizer keeps more.

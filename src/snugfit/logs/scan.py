@@ -30,12 +30,13 @@ _PLACEHOLDERS = {
 }
 _CONVERTERS: dict[str, Callable[[str], float]] = {"size": parse_size, "int": int, "float": float}
 _LONGEST_QUOTE = 400
+_REACH = 600  # Characters on each side of a keyword, within which its pattern must begin to match.
 _RECORD_PREFIX_END = re.compile(r"\.(?:cc|h):\d+\] ")
 
 
 @dataclass
 class Rule:
-    keywords: tuple[str, ...]  # The pattern is tried only on text that has one of these.
+    keywords: tuple[str, ...]  # The pattern is tried only near these, if there are any.
     source: str
     handle: Callable[..., object]
     once: bool = False  # Only its first match in a passage matters.
@@ -51,12 +52,24 @@ class Rule:
         )
         return re.compile(source, re.ASCII)
 
-    def matches(self, text: str) -> Iterator[re.Match[str]]:
-        if not self.is_slow:
-            yield from islice(self.pattern.finditer(text), 1 if self.once else None)
+    def matches(self, text: str, places: list[int]) -> Iterator[re.Match[str]]:
+        """`places` are those of its keywords, in order."""
+        if self.is_slow:
+            stop = 0
+            for place in places:
+                if place >= stop:
+                    stop = text.index("\n", place)
+                    yield from self.pattern.finditer(text, text.rindex("\n", 0, place), stop)
             return
-        for rest in re.finditer(f"(?:{'|'.join(map(re.escape, self.keywords))}).*", text):
-            yield from self.pattern.finditer(text, text.rfind("\n", 0, rest.start()), rest.end())
+        position = 0
+        for start, stop in _around(places) if places else [(0, len(text))]:
+            position = max(position, start)
+            while found := self.pattern.search(text, position, stop):
+                # It may go on, or look ahead, past the end of the span.
+                whole = self.pattern.match(text, found.start())
+                position = max(whole.end() if whole else 0, found.start() + 1)
+                if whole:
+                    yield whole
 
     def values(self, match: re.Match[str]) -> list[Any]:
         values: list[Any] = list(match.groups())
@@ -64,6 +77,16 @@ class Rule:
             if values[number - 1] is not None:
                 values[number - 1] = _CONVERTERS[name.partition("_")[0]](values[number - 1])
         return values
+
+
+def _around(places: list[int]) -> Iterator[tuple[int, int]]:
+    first = last = places[0]
+    for place in places:
+        if place - last > 2 * _REACH:
+            yield first - _REACH, last + _REACH
+            first = place
+        last = place
+    yield first - _REACH, last + _REACH
 
 
 _RULES: list[Rule] = []
@@ -162,15 +185,21 @@ def scan(
 
 
 def _matches(text: str) -> Iterator[_Found]:
-    present = set(_keywords().find_matches_as_strings(text, overlapping=True))
-    for order, rule in enumerate(_RULES):
-        if not rule.keywords or not present.isdisjoint(rule.keywords):
-            yield from (_Found(match.start(), order, match) for match in rule.matches(text))
+    searcher, orders = _keywords()
+    places: dict[int, list[int]] = {n: [] for n, rule in enumerate(_RULES) if not rule.keywords}
+    for keyword, place, _ in searcher.find_matches_as_indexes(text, overlapping=True):
+        places.setdefault(orders[keyword], []).append(place)
+    for order, found in places.items():
+        rule = _RULES[order]
+        for match in islice(rule.matches(text, sorted(found)), 1 if rule.once else None):
+            yield _Found(match.start(), order, match)
 
 
 @cache
-def _keywords() -> AhoCorasick:
-    return AhoCorasick(sorted({keyword for rule in _RULES for keyword in rule.keywords}))
+def _keywords() -> tuple[AhoCorasick, list[int]]:
+    """A searcher for every rule's keywords, and the rule of each."""
+    pairs = [(keyword, n) for n, rule in enumerate(_RULES) for keyword in rule.keywords]
+    return AhoCorasick([keyword for keyword, _ in pairs]), [order for _, order in pairs]
 
 
 def _quote(line: str, matched: str) -> str:

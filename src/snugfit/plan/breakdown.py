@@ -1,17 +1,18 @@
 """What the peak is made of, and how it comes about."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from snugfit.causes.weights import STATE
-from snugfit.records.heap import Kind, Owner
+from snugfit.records.heap import STATE, Kind, Owner
 from snugfit.records.plan import Call
 from snugfit.records.timeline import Timeline, peak_positions
 from snugfit.sizing.requirement import Requirement
 
 _MOST_NAMED = 20
+_BLOCK_NUMBER = re.compile(r"(?<=\.)\d+\b")
 _UNKNOWN = Owner(Kind.OTHER, "")
 
 
@@ -45,8 +46,19 @@ def at_peak(requirement: Requirement, counted_peak: int) -> Breakdown:
         by_layer[owner.name or "other"] += size
         if lines and (line := lines[block]):
             by_line[line] += size
-    largest = (dict(counts.most_common(_MOST_NAMED)) for counts in (by_layer, by_line))
+    largest = (dict(counts.most_common(_MOST_NAMED)) for counts in (_merged(by_layer), by_line))
     return Breakdown(dict((+by_kind).most_common()), *largest)
+
+
+def _merged(by_layer: Counter[str]) -> Counter[str]:
+    """A layer of repeated blocks is summed, as `layers.*.mlp`, unless one block holds most of it."""
+    patterns = {name: _BLOCK_NUMBER.sub("*", name) for name in by_layer}
+    totals: Counter[str] = Counter()
+    for name, size in by_layer.items():
+        totals[patterns[name]] += size
+    uneven = {patterns[n] for n, size in by_layer.items() if 2 * size > totals[patterns[n]]}
+    merged = Counter({pattern: n for pattern, n in totals.items() if pattern not in uneven})
+    return merged + Counter({name: n for name, n in by_layer.items() if patterns[name] in uneven})
 
 
 def model_state(requirement: Requirement) -> Counter[str]:

@@ -132,9 +132,8 @@ def _cards_that_fit(stock: Outcome, needed: int) -> tuple[str, ...]:
     """The smallest for a desktop, and the two smallest to rent."""
     if stock.target.device == "cpu" or stock.trace.stopped or stock.trace.unfaithful:
         return ()
-    desktop = [
-        c for c in all_cards() if "GeForce" in c.name and c.capability >= _OLDEST_WORTH_BUYING
-    ]
+    recent = (card for card in all_cards() if card.capability >= _OLDEST_WORTH_BUYING)
+    desktop = [card for card in recent if "GeForce" in card.name and "Laptop" not in card.name]
     fitting = [
         [card for card in cards if needed <= (Outcome(stock.trace, Target(card=card)).limit or 0)]
         for cards in (desktop, rentable_cards())

@@ -24,6 +24,9 @@ class Kind(TextEnum):
     OTHER = "other"
 
 
+STATE = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER)  # The model's, whatever the batch.
+
+
 class Owner(NamedTuple):
     """The tensor in a chunk, where the source knows it."""
 

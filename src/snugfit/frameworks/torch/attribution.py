@@ -11,11 +11,10 @@ from typing import Any
 
 from snugfit.frameworks.script import is_users, users_line
 from snugfit.frameworks.torch import private
-from snugfit.records.heap import Kind, Owner
+from snugfit.records.heap import STATE, Kind, Owner
 
 INPUT = "input"  # The name of what is made outside any module.
 BATCH = "the batch"  # Likewise, once a model has been given it.
-_STATE = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER)
 _MATRIX_PRODUCTS = ("mm", "addmm")
 
 
@@ -37,7 +36,7 @@ class Attribution:
             self.names.setdefault(id(module), f"{kind} {path}" if path.isdigit() else path or kind)
 
     def enter(self, module: Any) -> None:
-        self.layers.append(self.names.get(id(module)) or self.layer)
+        self.layers.append(self.names.get(id(module)) or self.layer or type(module).__name__)
         self._lines.append(None if _is_users(type(module).forward) else self.line())
         self._note_nodes()
 
@@ -82,7 +81,7 @@ class Attribution:
         """The owner of an operation's output, given those of its inputs."""
         kind, name, *_ = self.owner()
         shape, sources = tuple(tensor.shape), [one for one in sources if one.shape != ()]
-        from_state = [one for one in sources if one.kind in _STATE]
+        from_state = [one for one in sources if one.kind in STATE]
         is_weight_sized = shape in self.weight_shapes
         if kind is Kind.OPTIMIZER or name == INPUT:
             name = next((one.name for one in from_state or sources), name)

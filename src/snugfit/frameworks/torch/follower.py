@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -206,12 +206,16 @@ class Follower:
             seen.sequence_length = max(seen.sequence_length, tokens.shape[-1])
         # A frozen part, such as a teacher, is run within the training step.
         may_learn = module.training and torch.is_grad_enabled() and bool(self.optimizers)
+        was_mid_step = self._is_mid_step
         self._is_mid_step |= learns or may_learn
         name = GENERATION if self.is_generating else TRAINING if self._is_mid_step else EVALUATION
-        if not self.calls or (self.calls[-1][0].name, self.calls[-1][0].batch_size) != (
-            name,
-            batch,
-        ):
+        last = self.calls[-1][0] if self.calls else Call("", None, None)
+        if last.name == name == TRAINING and was_mid_step:
+            # A step has one batch, though its parts may take other rows, or several for each.
+            rows, known = batch or 0, last.batch_size
+            if not known or (rows > known and rows % known):
+                self.calls[-1] = replace(last, batch_size=batch), self.calls[-1][1]
+        elif (last.name, last.batch_size) != (name, batch):
             self.calls.append((Call(name, users_line(), batch), self._start_of_inputs()))
         if self._calls_made % 16 == 0 and self.cost > _MOST_COST:
             self.session.stop(
@@ -240,7 +244,8 @@ class Follower:
 
     def _batch_size(self, inputs: list[Any]) -> int | None:
         loaded = self.loaders.batch_size
-        if loaded and any(loaded in tensor.shape[:2] for tensor in inputs):
+        # A sample may give several rows, such as a chosen and a rejected reply, or two views.
+        if loaded and any(loaded in one.shape[:2] or one.shape[0] % loaded == 0 for one in inputs):
             return loaded
         if (
             self.calls
@@ -261,7 +266,7 @@ class Follower:
             return backward(*args, **kwargs)
         finally:
             self.work += 1
-            self._has_gradients, self._is_mid_step = True, False
+            self._has_gradients, self._is_mid_step = True, private.makes_a_graph(args)
             if self.calls and self.calls[-1][0].name == EVALUATION:  # It trains in eval mode.
                 self.seen.evaluates_with_gradients = False
                 call, start = self.calls.pop()
@@ -301,7 +306,7 @@ class Follower:
         return tuple(outside(one) if callable(one) else one for one in args), kwargs
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        self.where.is_updating = self._has_gradients = False
+        self.where.is_updating = self._has_gradients = self._is_mid_step = False
         self.steps += 1
         self.work += 1
         self._stepped.add(optimizer)

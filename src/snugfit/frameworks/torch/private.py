@@ -31,6 +31,11 @@ def in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def makes_a_graph(engine_arguments: tuple[Any, ...]) -> bool:
+    """Whether a call of `BACKWARD_ENGINE` has `create_graph`, as for a gradient penalty."""
+    return any(engine_arguments[3:4])
+
+
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 

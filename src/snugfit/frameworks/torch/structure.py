@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
-import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -89,12 +91,27 @@ def stacks(module: Any, path: str = "") -> Iterator[tuple[str, Any, int]]:
 
 
 def _variable_for(model: Any) -> str:
-    """Among globals only. Reading a function's locals would keep its tensors alive."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if is_users(frame.f_code.co_filename):
-            for name, value in frame.f_globals.items():
-                if value is model:
-                    return name
-        frame = frame.f_back
-    return "model"
+    """Its name in the outermost of the user's functions that has one, or as an attribute."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    scopes = [_variables(frame) for frame in frames if is_users(frame.f_code.co_filename)]
+    variables = [pair for scope in reversed(scopes) for pair in scope.items()]
+    attributes = (
+        (f"{name}.{attribute}", part)
+        for name, owner in variables
+        if issubclass(type(owner), torch.nn.Module) or name == "self"
+        for attribute, part in (*getattr(owner, "__dict__", {}).items(), *_children(owner))
+    )
+    found = (name for name, value in itertools.chain(variables, attributes) if value is model)
+    return next((name for name in found if name != "self"), "model")
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    variables = dict(snapshot := frame.f_locals)
+    # Before Python 3.13 a function keeps this copy, and with it tensors that it has let go of.
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        snapshot.clear()
+    return {**frame.f_globals, **variables}
+
+
+def _children(owner: Any) -> Iterable[tuple[str, Any]]:
+    return owner.named_children() if isinstance(owner, torch.nn.Module) else ()

@@ -54,7 +54,8 @@ def _keras_3(log: LogState, hit: Hit) -> None:
 
 @on(
     "tensorflow/ tensorflow\\",
-    r"\A(?s:.*?)(?<!org_)tensorflow[/\\](?:core|stream_executor|compiler)",
+    r"(?<!org_)tensorflow[/\\](?:core|stream_executor|compiler)",
+    once=True,
 )
 @on("errors_impl ExhaustedError", r"errors_impl|ResourceExhaustedError")
 def _exception(log: LogState, hit: Hit) -> None:

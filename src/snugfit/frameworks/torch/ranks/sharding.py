@@ -13,10 +13,9 @@ from typing import Any
 from snugfit.frameworks.torch import structure
 from snugfit.frameworks.torch.follower import Follower, Seen
 from snugfit.frameworks.torch.ranks import launchers
-from snugfit.records.heap import Kind
+from snugfit.records.heap import STATE, Kind
 from snugfit.records.job import JobTrace, Remedy
 
-_STATE = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER)
 _LEAST_SHARE = 0.1  # Of the peak, for the state to be worth sharding.
 _MORE_CARDS = (2, 4, 8, 16, 32, 64)
 _SHARE_OF_THE_LIMIT = 0.8  # To aim at. Gathered weights and NCCL's buffers come on top.
@@ -29,7 +28,7 @@ _BY_SIZE = f"partial(size_based_auto_wrap_policy, min_num_params={_WEIGHTS_TO_WR
 def worth_trying(
     seen: Seen, trace: JobTrace, at_peak: Counter[Kind], limit: int | None
 ) -> Iterator[Remedy]:
-    state, peak = sum(at_peak[kind] for kind in _STATE), sum(at_peak.values())
+    state, peak = sum(at_peak[kind] for kind in STATE), sum(at_peak.values())
     if not (trace.simulated and seen.optimizer) or state < _LEAST_SHARE * peak:
         return
     if seen.zero_stage is not None:
