@@ -182,6 +182,26 @@ def test_training_that_waits_for_a_replay_buffer_is_reached(period, least):
     assert (run.peak, run.steps < 50) == (10**6, True)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_episodes_of_any_length_fill_a_replay_buffer_to_within_the_stated_error(seed):
+    script = f"""
+        import collections, random
+        chance, buffer = random.Random({seed}), collections.deque()
+        for episode in range(5000):
+            done = False
+            while not done:
+                buffer.append(model())
+                done = chance.random() < 0.05
+                if len(buffer) >= 5000:
+                    batch = chance.sample(buffer, 32)
+                    model(2 * 10**8)
+    """
+    run = Run(script)
+    assert run.steps < 2000
+    assert run.peak == pytest.approx(2 * 10**8 + 5000 * 20 * KIB, abs=run.growth.error)
+    assert run.growth.error < 0.8 * 5000 * 20 * KIB
+
+
 def test_lists_and_counters_end_up_as_long_as_in_a_whole_run():
     script = """
         history, seen = {"loss": []}, 0

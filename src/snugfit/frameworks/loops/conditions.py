@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from snugfit.frameworks.loops.rewrite import COMPARISONS
 
 _SIGHTINGS = 3  # Two values of anything lie on a line.
+_SURELY_A_COUNTER = 16  # Rises in a row.
 _LONGEST_PERIOD = 10**7
 
 
@@ -31,17 +32,30 @@ class Condition:
         self._rare_outcome = {"Eq": True, "NotEq": False}.get(how)
         self._right: Any = 0
         self._was_seen = False
+        self._is_a_bound = how in ("Lt", "LtE", "Gt", "GtE")
+        self._passed: bool | None = None  # A bound's forced outcome stays while its count rises.
+        self._rises = 0.0  # How often, if it has never fallen.
 
-    def see(self, left: float, modulus: float | None, right: Any, outcome: bool) -> None:
+    def see(self, left: float, modulus: float | None, right: Any, outcome: bool) -> bool:
+        """Gives the outcome that the script is to have."""
         if modulus is None and not isinstance(right, Collection):
             left, right = left - right, 0
         if self._was_seen and (change := left - self.value):
             self.travelled += max(0, change)
+            self._rises = self._rises + 1 if change > 0 else -math.inf
+            if change < 0:
+                self._passed = None
             self._stride = min(change, self._stride or change, key=abs)
         self.value, self.modulus, self._right, self._was_seen = left, modulus, right, True
+        if self.forced is not None:
+            outcome, self.forced = self.forced, None
+            if modulus is None and self._is_a_bound and self._rises > 0:
+                self._passed = outcome
+        outcome = outcome if self._passed is None else self._passed
         # Scripts often exempt step 0, and have no optimizer state then.
         if modulus is None or left:
             self.outcomes.add(outcome)
+        return outcome
 
     @property
     def outcome(self) -> bool:
@@ -56,9 +70,12 @@ class Condition:
             return None
         first, second, last = sightings[-_SIGHTINGS:]
         rate, earlier = _rate(second, last), _rate(first, second)
-        if not rate or not math.isclose(rate, earlier, rel_tol=0.25):
+        if not math.isclose(rate, earlier, rel_tol=0.25):
+            # Episodes add unevenly to a count of their steps. To reach it too soon is the safer.
+            rate = 2 * self.travelled / last.iteration * (self._rises >= _SURELY_A_COUNTER)
+        if not rate:
             return None
-        stride = math.copysign(min(abs(self._stride), abs(last.value - second.value)), rate)
+        stride = math.copysign(min(abs(self._stride), abs(last.value - second.value) or 1), rate)
         for strides in self._candidates(stride):
             value = self.value + strides * stride
             if strides > 0 and self._outcome(value) not in self.outcomes:

@@ -21,6 +21,7 @@ from snugfit.records.sizes import format_size
 _TO_RUN_GROWTH = 100_000  # Growth is run rather than extrapolated while the cost stays under this.
 _TO_RUN_IN_FULL = 600_000
 _NOTABLE_GROWTH = 0.1  # Of the peak.
+_ERROR_OF_UNEVEN_GROWTH = 0.5  # It is the mean of a dozen iterations.
 _ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
 
 
@@ -60,6 +61,7 @@ class Growth(NamedTuple):
     size: int
     place: str  # The loop's.
     line: str | None = None  # That which makes the tensors.
+    error: int = 0  # In bytes, either way.
 
     @property
     def sentence(self) -> str:
@@ -112,10 +114,9 @@ class Cutter(Hooks):
         if not (self.paces and self.meter.work and _is_count(left, right)) or self._is_aside:
             return outcome
         condition = self._conditions.get(site) or self._conditions.setdefault(site, Condition(how))
-        if condition.forced is not None:
-            outcome, condition.forced = condition.forced, None
         known = len(condition.outcomes)
-        condition.see(left, modulus, right, bool(outcome))
+        if condition.see(left, modulus, right, bool(outcome)) != bool(outcome):
+            outcome = not outcome
         if condition.is_occasion(bool(outcome)):
             self.paces[-1].held.append(condition)
         has_turned = known < len(condition.outcomes) == 2
@@ -155,7 +156,8 @@ class Cutter(Hooks):
 
     def note_growth(self, pace: Pace, size: float, line: str | None) -> None:
         if size > self._growth.size:
-            self._growth = Growth(int(size), pace.place, line)
+            error = _ERROR_OF_UNEVEN_GROWTH * size * pace.is_uneven
+            self._growth = Growth(int(size), pace.place, line, int(error))
 
     def note_unfinished(self, pace: Pace, grows: bool) -> None:
         self.cut_loops[pace.place] = None
@@ -190,10 +192,6 @@ class Cutter(Hooks):
                     log.shapes[block] = None
         is_notable = self._growth.size > _NOTABLE_GROWTH * max(log.trace().levels(), default=0)
         return self._growth if is_notable else None
-
-    @property
-    def was_extrapolated(self) -> bool:
-        return bool(self._later)
 
     @property
     def _is_aside(self) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from snugfit.frameworks.allocations import Allocations
 from snugfit.records.sizes import round_up
 
-_REGULAR, _IRREGULAR = 3, 12  # The iterations that it takes to be sure.
+_REGULAR, IRREGULAR = 3, 12  # The iterations that it takes to be sure.
 _GRANULARITY = 512  # Each of many small tensors takes at least a chunk.
 
 
@@ -36,13 +36,19 @@ def bytes_per_iteration(marks: Sequence[Mark]) -> float | None:
     if levels[-1] in levels[:-1]:
         return 0.0
     steps = rises(marks)
-    if len(steps) >= _REGULAR and 0 < steps[-2] <= steps[-1] <= 2 * steps[-2]:
+    is_rising = len(steps) >= _REGULAR and 0 < steps[-2] <= steps[-1]
+    if is_rising and steps[-1] in _continuations(*steps[-3:-1]):
         return steps[-1] / (marks[-1].iteration - marks[-2].iteration)
-    if len(steps) < _IRREGULAR:
+    if len(steps) < IRREGULAR:
         return None
     half = len(levels) // 2
     kept = min(levels[-half:]) - min(levels[:half]), max(levels[-half:]) - max(levels[:half])
     return max(0, min(kept)) / (marks[-half].iteration - marks[0].iteration)
+
+
+def _continuations(earlier: int, later: int) -> tuple[int, int]:
+    """The next rise, where memory grows in a line, or in a parabola as attention does."""
+    return later, 2 * later - earlier
 
 
 def growing_line(log: Allocations, marks: Sequence[Mark]) -> str | None:
@@ -59,7 +65,7 @@ def growing_line(log: Allocations, marks: Sequence[Mark]) -> str | None:
 def pile_up(log: Allocations, marks: Sequence[Mark], skipped: int) -> set[int]:
     """Adds what the skipped iterations would have kept. Returns the sizes of those tensors."""
     # The first iteration may have made what lasts, and the latest what the next one frees.
-    start, stop = marks[1], marks[max(2, len(marks) // 2)]
+    start, stop = marks[1], marks[-2 if len(marks) > IRREGULAR else max(2, len(marks) // 2)]
     kept = [block for block in range(start.blocks, stop.blocks) if block in log.live]
     copies = skipped / (stop.iteration - start.iteration)
     for block in kept:

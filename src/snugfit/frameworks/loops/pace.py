@@ -47,7 +47,7 @@ class Pace:
         # Since the last skip or news. A first iteration may free as much as it leaks.
         self._marks = [self._mark()] if place in cutter.steady_loops else []
         self._rate: float | None = None
-        self._runs_in_full = False
+        self._runs_in_full = self.is_uneven = False
         self._skipped = 0
         self._growing: list[Mark] = []  # The marks in which growth was first seen.
         # The marks before the first skip of a growing loop, and how many were skipped until then.
@@ -185,15 +185,17 @@ class Pace:
             return True
         # After a skip the rate is known, unless the job has done something new.
         if self._rate is None and (rate := self._measured_rate()) is not None:
-            self._rate = rate
+            self._rate, self.is_uneven = rate, len(marks) > growth.IRREGULAR
             (cutter.steady_loops.discard if rate else cutter.steady_loops.add)(self.place)
         is_accumulating = cutter.meter.awaits_step and self.iteration < _MOST_ACCUMULATED
         if self._rate is None or (is_accumulating and not stops):
             return True
-        if self._rate and len(marks) < (3 if self._is_slight(self._rate) else 4):
+        if self._rate and len(marks) < self._marks_to_extrapolate(self._rate):
             return True
         if self.length is None:
-            return not stops and marks[-1].cost - self._first_cost < _WAIT_FOR_AN_END
+            # An episode mostly ends long before a stop, which is then the outer loop's to reach.
+            may_end = not stops or cutter.paces[0] is not self
+            return may_end and marks[-1].cost - self._first_cost < _WAIT_FOR_AN_END
         left = self.length - self.iteration
         cost = (
             left * (marks[-1].cost - marks[-2].cost) // (marks[-1].iteration - marks[-2].iteration)
@@ -212,6 +214,9 @@ class Pace:
         if len(rises) == 2 and rises[0] == rises[1] > 0 and self._is_slight(rises[1]):
             return rises[1]
         return growth.bytes_per_iteration(self._marks)
+
+    def _marks_to_extrapolate(self, rate: float) -> int:
+        return 3 if self._is_slight(rate) else growth.IRREGULAR + 1 if self.is_uneven else 4
 
     def _is_slight(self, rate: float) -> bool:
         """Then it is not worth the iterations that would show which tensors get larger."""

@@ -163,7 +163,7 @@ def finish(follower: Follower, stopped: str | None) -> TorchJob | None:
         caveats=tuple(caveats),
     )
     if growth:
-        trace = _with_growth(trace, growth, seen)
+        trace = _with_growth(replace(trace, modelled_bytes=growth.error), growth, seen)
     for block, owner in enumerate(log.owners):
         if owner.name == INPUT and owner.shape and owner.shape[0] in follower.loaders.row_counts:
             log.shapes[block] = None  # It has a row for each sample, whatever the batch.
@@ -222,7 +222,7 @@ def _simulated(trace: JobTrace, recorder: CardRecorder) -> JobTrace:
         allocator=replace(trace.allocator, settings=recorder.settings),
         simulated=True,
         error=trace.error + _ERROR["simulated"],
-        modelled_bytes=inside.workspace_error_bytes(),
+        modelled_bytes=trace.modelled_bytes + inside.workspace_error_bytes(),
         uncounted_bytes=unsure,
         caveats=(*caveats, *trace.caveats),
         orders=[replace(one, optional=inside.optional_blocks(one)) for one in trace.orders],
