@@ -51,7 +51,7 @@ def at_peak(requirement: Requirement, counted_peak: int) -> Breakdown:
 
 
 def _merged(by_layer: Counter[str]) -> Counter[str]:
-    """A layer of repeated blocks is summed, as `layers.*.mlp`, unless one block holds most of it."""
+    """A layer of repeated blocks is summed, as `layers.*.mlp`, unless one holds most of it."""
     patterns = {name: _BLOCK_NUMBER.sub("*", name) for name in by_layer}
     totals: Counter[str] = Counter()
     for name, size in by_layer.items():
