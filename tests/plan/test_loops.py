@@ -1,7 +1,7 @@
 """Loops are cut short, and yet the peak is that of a whole run. No framework takes part."""
 
 import random
-from textwrap import dedent
+from textwrap import dedent, indent
 
 import pytest
 
@@ -47,7 +47,7 @@ class Run:
         framework = Framework()
         self.cutter = Cutter(framework)
         route_through(self.cutter if cut else Hooks())
-        self.names = {"model": framework.model, "tensor": framework.tensor}
+        self.names = {"model": framework.model, "tensor": framework.tensor, "seen": framework}
         try:
             exec(compile_with_hooks(dedent(script), "train.py"), self.names)
         finally:
@@ -200,6 +200,30 @@ def test_episodes_of_any_length_fill_a_replay_buffer_to_within_the_stated_error(
     assert run.steps < 2000
     assert run.peak == pytest.approx(2 * 10**8 + 5000 * 20 * KIB, abs=run.growth.error)
     assert run.growth.error < 0.8 * 5000 * 20 * KIB
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5, 8, 64])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for step in range(1, 3 * period + 1):",
+        "for step in range(1, 1000):",
+        "for step in range(1000):",
+        "for epoch in range(9):\n  for step in range(1, 10 * period + 1):",
+        "step = 0\nfor _ in range(1000):\n    step += 1",
+    ],
+)
+def test_gradients_accumulate_beside_the_state_that_the_first_update_makes(loop, period):
+    body = """
+        model(10**6)
+        gradients, seen.awaits_step = gradients or tensor(10**5), not state
+        if step % period == 0:
+            seen.news += not state
+            gradients, state, seen.awaits_step = None, state or tensor(10**4), False
+    """
+    start = f"period, gradients, state = {period}, None, None\n"
+    run = Run(start + loop + indent(dedent(body), "    "))
+    assert (run.peak, run.steps < 40) == (10**6 + 10**5 + 10**4, True)
 
 
 def test_lists_and_counters_end_up_as_long_as_in_a_whole_run():

@@ -77,6 +77,35 @@ def test_a_plan_is_true_of_a_whole_run_and_so_is_its_advice(plan, whole_run):
     assert "batch_size=64\n(loss / 4).backward()" in accumulation["code"]
 
 
+def test_advice_uses_the_scripts_own_batch_size_and_names(plan):
+    script = """
+        import torch
+        from torch import nn
+        from torch.utils.data import DataLoader, TensorDataset
+
+        class Experiment:
+            def __init__(self):
+                blocks = [nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(8)]
+                self.critic = nn.Sequential(nn.Identity(), nn.Sequential(*blocks)).cuda()
+
+            def train(self):
+                optimizer = torch.optim.SGD(self.critic.parameters())
+                rows = torch.zeros(1, 1024, 512).expand(640, -1, -1)
+                for chosen, rejected in DataLoader(TensorDataset(rows, rows), 16):
+                    pairs = torch.cat([chosen, rejected]).cuda()
+                    scores = self.critic(pairs).mean() + self.critic(pairs[:3, 0]).mean()
+                    scores.backward()
+                    optimizer.step()
+
+        Experiment().train()
+    """
+    answer = plan(script, "--memory", "4GiB")
+    assert [call["batch_size"] for call in answer["calls"]] == [16]
+    assert "batch_size=8\n" in what_if(answer, "gradient accumulation")["code"]
+    assert "*self.critic[1]" in what_if(answer, "activation checkpointing")["code"]
+    assert next(iter(answer["by_layer"])).startswith("1.*.")
+
+
 def test_a_job_is_followed_past_its_saves_to_its_last_stage(plan, job, whole_run):
     answer = plan(FINE_TUNING, "--memory", "200MiB")
     assert (answer["fits"], answer["stopped"], answer["max_batch_size"]) == (False, None, 0)

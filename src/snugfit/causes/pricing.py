@@ -5,6 +5,7 @@ from snugfit.causes.purpose import in_backward_pass
 from snugfit.causes.weights import USUAL_COPIES
 from snugfit.devices.limits import smallest_card
 from snugfit.records.diagnosis import Cause, Fix
+from snugfit.records.incident import Phase
 from snugfit.records.sizes import GIB, format_size
 
 # What a whole step needs, against what it had reached: fragmentation alone where XLA gives the
@@ -48,7 +49,8 @@ def unfinished_factor(case: Case) -> float:
     """How much more the whole step may need than was reached, with fragmentation."""
     if case.incident.executable.temporary_bytes is not None or case.incident.compiled:
         return _COMPILED
-    return _FROM_BACKWARD if in_backward_pass(case.incident) else _FROM_FORWARD
+    has_run_forward = case.phase is Phase.LOSS or in_backward_pass(case.incident)
+    return _FROM_BACKWARD if has_run_forward else _FROM_FORWARD
 
 
 def share(case: Case, cause: Cause) -> str:

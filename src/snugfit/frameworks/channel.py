@@ -44,6 +44,7 @@ class Forkable(NamedTuple):
     """The process waits. For each tuple of remedies and socket that it is sent, a copy goes on."""
 
     is_last: bool
+    for_any_batch: Remedy | None = None  # A run with this on answers for every batch size.
 
 
 class Restart(NamedTuple):

@@ -19,7 +19,7 @@ from snugfit.frameworks import channel, other_ranks
 from snugfit.frameworks.channel import Ended, Forkable, Request, Restart, sealed, unsealed
 from snugfit.frameworks.script import describe_error, last_line, users_line
 from snugfit.records.errors import NeedsNewRun, SnugfitError
-from snugfit.records.job import Job, JobTrace
+from snugfit.records.job import Job, JobTrace, Remedy
 
 _CHILDS_MARK = "SNUGFIT_PLAN_MARK"
 _CHILD_TRAINED = "short of a child process that runs a model too, whose memory is not counted"
@@ -56,7 +56,7 @@ class Session:
         while self.on_take_over:
             self.on_take_over.pop()()
 
-    def fork_point(self) -> None:
+    def fork_point(self, for_any_batch: Remedy | None = None) -> None:
         """Lets each what-if start from here, rather than import and load everything again.
 
         It returns once for each run, in a copy of the process, with `remedies` set.
@@ -66,7 +66,7 @@ class Session:
         may_fork, self._may_fork = self._may_fork, False
         if may_fork and os.getpid() == self._pid and _has_one_thread():
             gc.freeze()  # A collection would copy every page.
-            self._serve_forks(branch.fork)
+            self._serve_forks(branch.fork, for_any_batch and sealed(for_any_batch))
         os.environ[_CHILDS_MARK] = self._parents_mark or str(self._folder / os.urandom(8).hex())
 
     def choose_rank(self, count: int) -> int:
@@ -137,8 +137,8 @@ class Session:
             connection.send(message)
         return connection
 
-    def _serve_forks(self, fork: Callable[[], int]) -> None:
-        connection = self._say(Forkable(self._is_last))
+    def _serve_forks(self, fork: Callable[[], int], for_any_batch: Remedy | None) -> None:
+        connection = self._say(Forkable(self._is_last, for_any_batch))
         while True:
             try:
                 remedies, descriptor = connection.recv(), reduction.recv_handle(connection)

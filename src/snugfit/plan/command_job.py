@@ -47,15 +47,18 @@ class _Process:
             raise answer
         return answer
 
-    def run_on(self, remedies: Sequence[Remedy]) -> "_Process":
+    def fork(self, remedies: Sequence[Remedy]) -> Connection:
+        ours, theirs = Pipe()
+        with self._lock, theirs:
+            self.connection.send(tuple(remedies))
+            reduction.send_handle(self.connection, theirs.fileno(), 0)
+        return ours
+
+    def run_on(self, remedies: Sequence[Remedy], fork: Connection | None = None) -> "_Process":
         """A process that has ended with a job: this one, or a fork of it under these remedies."""
         ended = self
         if isinstance(self.said, Forkable):
-            ours, theirs = Pipe()
-            with self._lock, theirs:
-                self.connection.send(tuple(remedies))
-                reduction.send_handle(self.connection, theirs.fileno(), 0)
-            ended = _Process(ours, self.launch)
+            ended = _Process(fork or self.fork(remedies), self.launch)
         if ended.error:
             raise SnugfitError(ended.error + _last_words(self.launch, ended.error))
         return ended
@@ -80,6 +83,11 @@ class CommandJob(ExitStack):
         """`place` counts the command's jobs from 0, to find this one again in another start."""
         super().__init__()
         self._command, self._request, self._first, self._place = command, request, process, place
+        # The search for the largest batch is the longest wait, so its run starts with the job's.
+        self._started: Connection | None = None
+        remedy = process.said.for_any_batch if isinstance(process.said, Forkable) else None
+        if remedy and request.target.limit("pytorch") and len(os.sched_getaffinity(0)) > 1:
+            self._started = self.enter_context(process.fork([remedy]))
         self._runs = [self.enter_context(closing(process.run_on(())))]
         self._resizing: list[Remedy] = []
         self._rank = rank
@@ -130,10 +138,13 @@ class CommandJob(ExitStack):
                 if self._rank:
                     stack.enter_context(closing(first))
                     first = first.of_rank(self._rank)
-            run = stack.enter_context(closing(first.run_on(remedies)))
+            only_resizes, fork = all(remedy in self._resizing for remedy in remedies), None
+            if only_resizes:
+                fork, self._started = self._started, None
+            run = stack.enter_context(closing(first.run_on(remedies, fork)))
             trace: JobTrace | None = run.call("trace", remedies)
             # A run at one batch size may be able to answer for others.
-            if len(self._runs) == 1 and all(remedy in self._resizing for remedy in remedies):
+            if len(self._runs) == 1 and only_resizes:
                 self._runs.append(run)
                 self.push(stack.pop_all())
             return trace

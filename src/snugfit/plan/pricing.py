@@ -45,8 +45,10 @@ class Pricing:
             try:
                 search = threads.submit(find_largest_batch)
                 running = [threads.submit(self.outcome, remedy) for remedy in singles]
+                # Half of a batch that fits is tried without waiting for the search.
+                bound = None if self.stock.fits else search.result()
+                smaller = threads.submit(self._smaller_batch, micro_batches, bound).result()
                 most = search.result()
-                smaller = self._smaller_batch(micro_batches, most)
                 priced = [one for one in (*(run.result() for run in running), smaller) if one]
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)

@@ -32,7 +32,11 @@ class Ranks(ExitStack):
                 for rank in sorted(
                     {1 + (last - 1) * n // between for n in range(between)} - {last}
                 ):
+                    most = max(map(_need, self._stock.values()))
                     self._follow(rank)
+                    needs = map(_need, self._stock.values())
+                    if not place.sends and (1 - _ALIKE) * max(needs) <= most:
+                        break
         self._jobs = self._one_of_each_kind()
         for job in self._stock.keys() - {first, *self._jobs}:
             job.close()

@@ -148,9 +148,11 @@ class Pace:
         now, turned, self.turned = self.iteration, self.turned, []
         stops = [number for number in self.required if number >= now]
         for condition, sightings in self.sightings.items():
-            if len(condition.outcomes) > 1:
+            # One that has just turned may have had its outcomes forgotten since.
+            if len(condition.outcomes) > 1 or condition in turned:
                 self._due.pop(condition, None)
-            elif is_undecided(sightings) and sightings[-1].iteration == now - 1:
+            is_new = is_undecided(sightings) and sightings[-1].iteration == now - 1
+            if is_new and len(condition.outcomes) <= 1:
                 stops.append(now)
                 for periodic in turned:  # It may be reached only within that one's branch.
                     if periodic.modulus and len(sightings) < len(self.sightings[periodic]):

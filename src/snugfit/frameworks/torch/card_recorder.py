@@ -5,6 +5,7 @@ Nothing stands between the job and its kernels, since a dispatch mode changes wh
 
 from __future__ import annotations
 
+import ctypes
 import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,6 +67,7 @@ class CardRecorder(Recorder):
         """Once the script has ended, its process only waits for the planner's questions."""
         for segment in torch.cuda.memory_snapshot():
             library.functions().snugfit_zero(segment["address"], segment["total_size"])
+        ctypes.CDLL(None).malloc_trim(0)
 
     def owner_of(self, tensor: Any) -> Owner | None:
         address = _address(tensor)

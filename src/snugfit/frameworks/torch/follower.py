@@ -28,7 +28,7 @@ from snugfit.frameworks.torch.loaders import Loaders, Source
 from snugfit.frameworks.torch.recorder import Recorder
 from snugfit.frameworks.torch.structure import Structure, structure_of, unwrapped
 from snugfit.records.heap import Kind
-from snugfit.records.job import JobTrace
+from snugfit.records.job import JobTrace, Remedy
 from snugfit.records.plan import Call
 
 TRAINING, EVALUATION, GENERATION = "training", "evaluation", "generation"
@@ -85,6 +85,7 @@ class Follower:
         self.after_optimizer: list[Callable[[Any], None]] = []
         self.before_begin: list[Callable[[], None]] = []
         self.before_remedies: list[Callable[[], None]] = []
+        self.for_any_batch: Remedy | None = None
         self.trainer_options: dict[str, Any] = {}
         self.rank_options: dict[str, Any] = {}  # See `ranks.sharding`.
         self.revise: Callable[[JobTrace], JobTrace | None] | None = None  # Gives its own trace.
@@ -134,7 +135,7 @@ class Follower:
             self._has_begun = True
             for prepare in self.before_begin:
                 prepare()
-            self.session.fork_point()
+            self.session.fork_point(self.for_any_batch if self.session.ranks == 1 else None)
             for prepare in self.before_remedies if self.session.remedies else ():
                 prepare()
             for remedy in self.session.remedies:
@@ -143,7 +144,7 @@ class Follower:
     def note_model(self, model: Any) -> bool:
         """Whether it has weights, as a loss or a transform of the data has not."""
         if model not in self._models:
-            self.where.name_modules(model)
+            self.where.name_modules(unwrapped(model))
             self._models[model] = next(self._numbers) * any(True for _ in model.parameters())
         if self._models[model]:
             first = private.local_part(next(model.parameters()))

@@ -32,6 +32,7 @@ INSTALL_CUDA = "pip install --force-reinstall torch"
 _ERROR = {"simulated": 0.01, "cpu": 0.03, "gpu": 0.15}
 _ERROR_PER_GUESS, _MOST_GUESSES = 0.05, 4
 _ERROR_OF_EXTRAPOLATION = 0.02
+_ERROR_OF_SHUFFLING = 0.04  # Another order of padded batches fragments the pool otherwise.
 _MARGIN_OF_AN_ESTIMATE = 0.04  # For cuDNN's and cuBLAS's workspaces, which the CPU does not take.
 _UNCOUNTED = (
     "It selects from a large tensor by its values, which are not known. "
@@ -152,7 +153,8 @@ def finish(follower: Follower, stopped: str | None) -> TorchJob | None:
         method=f"PyTorch {torch.__version__}",
         allocator=session.target.allocator("pytorch"),
         dialect="torch2",
-        error=_ERROR_OF_EXTRAPOLATION * bool(growth),
+        error=_ERROR_OF_EXTRAPOLATION * bool(growth)
+        + _ERROR_OF_SHUFFLING * follower.loaders.lengths_vary,
         margin_bytes=seen.margin_bytes,
         outside_bytes=cards.outside_bytes(session.target.card),
         place=cards.place(session),

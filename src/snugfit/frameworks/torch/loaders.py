@@ -63,6 +63,10 @@ class Loaders:
         """Of the batch that was loaded last."""
         return self.resized.get(self.latest, self.latest.batch_size) if self.latest else None
 
+    @property
+    def lengths_vary(self) -> bool:
+        return any(longest is not None for _, longest in self._longest.values())
+
     def _batches(self, loader: Any, iterate: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
         self._before_first()
         # Workers would only load the batches that are skipped.
@@ -120,9 +124,12 @@ class Loaders:
         if is_for_a_model and self.latest and self.latest.sampler == "SequentialSampler":
             rows = _scattered(rows, len(dataset))
         if fetcher.collate_fn is not torch.utils.data.default_collate or len(rows) == 1:
-            # A batch is padded to its longest sample, so each batch gets the longest of all.
+            # A batch is padded to its longest sample, so later batches get the longest of all.
             if id(dataset) not in self._longest and type(rows[0]) is int:
                 self._longest[id(dataset)] = dataset, self._find_longest(dataset)
+                if not self._cutter.meter.work:
+                    # Fragmentation follows from where the first step leaves the optimizer's state.
+                    return fetch(fetcher, rows)
             longest = self._longest.get(id(dataset), (None, None))[1]
             return fetch(fetcher, rows if longest is None else [longest, *rows[1:]])
         # All samples have one shape, so a few decoded images can stand for the rest.

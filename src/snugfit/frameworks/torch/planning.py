@@ -10,7 +10,7 @@ import torch
 
 from snugfit.frameworks.loops.rewrite import Hooks, route_through
 from snugfit.frameworks.session import Session
-from snugfit.frameworks.torch import private, trainers
+from snugfit.frameworks.torch import private, remedies, trainers
 from snugfit.frameworks.torch.attribution import Attribution
 from snugfit.frameworks.torch.card_recorder import CardRecorder
 from snugfit.frameworks.torch.follower import Follower
@@ -32,6 +32,7 @@ def install(session: Session) -> None:
     is_simulated = session.simulated and torch.version.cuda is not None
     follower = _on_the_card(session) if is_simulated else _on_the_host(session)
     _leave_uncompiled(follower)
+    torch.default_generator.manual_seed(0)  # A script with no seed gets the same plan each time.
     trainers.install(follower)
     groups.install(follower)
     session.before_copies.append(private.import_for_optimizers)
@@ -59,6 +60,7 @@ def _on_the_card(session: Session) -> Follower:
     for owner in (torch.cuda, torch.cuda.memory):
         follower.wrap(owner, "set_per_process_memory_fraction", cap)
     _take_shortcuts(follower)
+    follower.for_any_batch = remedies.SHAPES
     follower.before_begin.append(private.allow_forks)
     # Only the job as it stands is broken down by owner.
     follower.before_remedies.append(partial(setattr, recorder, "wants_owners", False))

@@ -72,6 +72,9 @@ def scaled_batch(follower: Follower, before: int, after: int, accumulates: bool)
         yield
 
 
+SHAPES = Remedy("", "", False, partial(scaled_batch, before=1, after=1, accumulates=False))
+
+
 @contextmanager
 def micro_batches(follower: Follower, loaders: list[Source], size: int) -> Iterator[None]:
     follower.loaders.resized.update(dict.fromkeys(loaders, size))

@@ -78,16 +78,25 @@ def stacks(module: Any, path: str = "") -> Iterator[tuple[str, Any, int]]:
     is_list = isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential)) and len(children) > 1
     if is_list and all(list(child.children()) for child in children):
         yield path, module, 0
-    elif is_list and isinstance(module, torch.nn.Sequential):
+        return
+    inner = [
+        found
+        for name, child in module.named_children()
+        for found in stacks(child, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}")
+    ]
+    is_mostly_inner = 2 * sum(_size(part) for _, part, _ in inner) > _size(module)
+    if is_list and isinstance(module, torch.nn.Sequential) and not is_mostly_inner:
         # A segment's input must survive for the second run, which an in-place layer would spoil.
         for segments in range(math.ceil(math.sqrt(len(children))), 1, -1):
             firsts = children[:: len(children) // segments][:segments]
             if not any(getattr(layer, "inplace", False) for layer in firsts):
                 yield path, module, segments
                 return
-    else:
-        for name, child in module.named_children():
-            yield from stacks(child, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}")
+    yield from inner
+
+
+def _size(module: Any) -> int:
+    return sum(1 for _ in module.modules())
 
 
 def _variable_for(model: Any) -> str:
@@ -101,8 +110,12 @@ def _variable_for(model: Any) -> str:
         if issubclass(type(owner), torch.nn.Module) or name == "self"
         for attribute, part in (*getattr(owner, "__dict__", {}).items(), *_children(owner))
     )
-    found = (name for name, value in itertools.chain(variables, attributes) if value is model)
+    found = (name for name, one in itertools.chain(variables, attributes) if _is(one, model))
     return next((name for name in found if name != "self"), "model")
+
+
+def _is(value: Any, model: Any) -> bool:
+    return issubclass(type(value), torch.nn.Module) and unwrapped(value) is model
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:
