@@ -93,15 +93,17 @@ def test_advice_uses_the_scripts_own_batch_size_and_names(plan):
                 rows = torch.zeros(1, 1024, 512).expand(640, -1, -1)
                 for chosen, rejected in DataLoader(TensorDataset(rows, rows), 16):
                     pairs = torch.cat([chosen, rejected]).cuda()
-                    scores = self.critic(pairs).mean() + self.critic(pairs[:3, 0]).mean()
-                    scores.backward()
+                    found = self.critic(pairs).mean(1)
+                    ((found @ found.T).mean() + self.critic(pairs[:3, 0]).mean()).backward()
                     optimizer.step()
 
         Experiment().train()
     """
     answer = plan(script, "--memory", "4GiB")
     assert [call["batch_size"] for call in answer["calls"]] == [16]
-    assert "batch_size=8\n" in what_if(answer, "gradient accumulation")["code"]
+    accumulation = what_if(answer, "gradient accumulation")
+    assert "batch_size=8\n" in accumulation["code"]
+    assert accumulation["changes_results"]  # Its loss compares the samples of a batch.
     assert "*self.critic[1]" in what_if(answer, "activation checkpointing")["code"]
     assert next(iter(answer["by_layer"])).startswith("1.*.")
 

@@ -142,7 +142,7 @@ def _micro_batches(seen: Seen, call: Call) -> Iterator[Remedy]:
         yield Remedy(
             f"gradient accumulation, with micro-batches of {size}",
             code.format(size=size, times=batch // size, steps=batch // size * accumulated),
-            seen.model.has_batch_norm,
+            seen.model.has_batch_norm or seen.compares_samples,
             how,
             slowdown=0.1,
             setting="batch",

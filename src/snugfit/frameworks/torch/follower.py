@@ -24,6 +24,7 @@ from snugfit.frameworks.session import Session
 from snugfit.frameworks.torch import kernels, private
 from snugfit.frameworks.torch.attribution import BATCH, INPUT
 from snugfit.frameworks.torch.card_recorder import CardRecorder
+from snugfit.frameworks.torch.contrastive import compares_samples
 from snugfit.frameworks.torch.loaders import Loaders, Source
 from snugfit.frameworks.torch.recorder import Recorder
 from snugfit.frameworks.torch.structure import Structure, structure_of, unwrapped
@@ -48,6 +49,7 @@ class Seen:
     autocasts: bool = False
     evaluates_with_gradients: bool = False
     gathers_predictions: bool = False  # As Trainer does, for its metrics.
+    compares_samples: bool = False  # As a contrastive loss does.
     sequence_length: int = 0
     training_loaders: set[Source] = field(default_factory=set)
     caveats: dict[str, None] = field(default_factory=dict)
@@ -263,6 +265,10 @@ class Follower:
         for prepare in self.before_backward:
             prepare()
         self.where.backward_line = users_line()
+        if self.calls and not self.steps:
+            self.seen.compares_samples |= compares_samples(
+                args[0], self.calls[-1][0].batch_size or 1
+            )
         try:
             return backward(*args, **kwargs)
         finally:

@@ -46,6 +46,11 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def shape_made_by(node: Any) -> list[int]:
+    """Of the first output of the operation that this node of autograd's graph stands for."""
+    return list(node._input_metadata[0].shape)
+
+
 def mutates(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 

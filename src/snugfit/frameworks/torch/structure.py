@@ -41,7 +41,12 @@ class Structure:
 
 
 def structure_of(model: Any, learns: bool) -> Structure:
-    weights, parts, name = list(model.parameters()), list(model.modules()), _variable_for(model)
+    """Of the model that the script has a name for, where a library's loss holds that one."""
+    weights = list(model.parameters())
+    holders = [one for one in model.children() if len(list(one.parameters())) == len(weights)]
+    names = ((one, _variable_for(one)) for one in (model, *holders))
+    model, name = next(((one, name) for one, name in names if name), (model, "model"))
+    parts = list(model.modules())
     return Structure(
         name=name,
         weights=sum(weight.numel() for weight in weights),
@@ -99,7 +104,7 @@ def _size(module: Any) -> int:
     return sum(1 for _ in module.modules())
 
 
-def _variable_for(model: Any) -> str:
+def _variable_for(model: Any) -> str | None:
     """Its name in the outermost of the user's functions that has one, or as an attribute."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     scopes = [_variables(frame) for frame in frames if is_users(frame.f_code.co_filename)]
@@ -111,7 +116,7 @@ def _variable_for(model: Any) -> str:
         for attribute, part in (*getattr(owner, "__dict__", {}).items(), *_children(owner))
     )
     found = (name for name, one in itertools.chain(variables, attributes) if _is(one, model))
-    return next((name for name in found if name != "self"), "model")
+    return next((name for name in found if name != "self"), None)
 
 
 def _is(value: Any, model: Any) -> bool:
