@@ -152,7 +152,7 @@ class Cutter(Hooks):
     def forget_outcomes(self) -> None:
         for condition in self._conditions.values():
             if condition.modulus:
-                condition.outcomes = {condition.outcome}
+                condition.outcomes = set()
 
     def note_growth(self, pace: Pace, size: float, line: str | None) -> None:
         if size > self._growth.size:

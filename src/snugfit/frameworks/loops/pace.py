@@ -154,9 +154,10 @@ class Pace:
             is_new = is_undecided(sightings) and sightings[-1].iteration == now - 1
             if is_new and len(condition.outcomes) <= 1:
                 stops.append(now)
-                for periodic in turned:  # It may be reached only within that one's branch.
-                    if periodic.modulus and len(sightings) < len(self.sightings[periodic]):
+                for periodic in self.held:  # It may be reached only within that one's branch.
+                    if len(sightings) < len(self.sightings[periodic]):
                         periodic.outcomes.discard(periodic.outcome)
+                        self._due.pop(periodic, None)
             if condition not in self._due and (due := condition.turning_iteration(sightings)):
                 self._due[condition] = max(due, now), True not in condition.outcomes
         for condition, (due, outcome) in list(self._due.items()):
