@@ -11,6 +11,7 @@ DRIVER_RELEASE = 580  # The first that runs CUDA 13.
 DRIVER_VERSION = 13000
 CUDA_12_VERSION = 12090  # The last release of 12.
 CUDNN_VERSION = 99900  # Later than any release of cuDNN 9, so that no build finds it too old.
+_OLDEST_ACCEPTED = 3.5  # TensorFlow 2 ignores a card of a lower capability, and says so in its log.
 
 # From a capability on: threads, blocks and KiB of shared memory for each multiprocessor, the KiB
 # that one block may opt in to, and the MiB of L2 cache of that generation's commonest card.
@@ -46,7 +47,7 @@ def _generation(card: Card) -> tuple[int, ...]:
 
 def attributes(card: Card) -> dict[str, tuple[int, int]]:
     """By name, each attribute's number and value. One that is not here is 0."""
-    major, minor = divmod(round(card.capability * 10), 10)
+    major, minor = divmod(round(max(card.capability, _OLDEST_ACCEPTED) * 10), 10)
     threads, blocks, shared, opt_in, cache = _generation(card)
     # Only their product is used, as the bandwidth.
     memory_khz = round(card.memory_bytes_per_second * 8 / 2 / _MEMORY_BUS_BITS / 1000)
