@@ -22,6 +22,7 @@ FITTERS = {
     "tensorflow": "snugfit.frameworks.tensorflow.fitting.install",
     "tf_keras": "snugfit.frameworks.tensorflow.fitting.keras2",
     "keras": "snugfit.frameworks.keras.fitting.install",
+    "jax": "snugfit.frameworks.jax.fitting",
 }
 # The job's processes tell the command what happened by leaving files with these names.
 STARTED, INSTALLED, SPOKE, EXIT_CODE = "started", "installed", "spoke", "exit-code"
