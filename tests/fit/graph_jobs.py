@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
+import split_operations
 import tensorflow as tf
 import tf_keras as keras
 from comparing import largest_difference, report
@@ -97,6 +98,15 @@ def recurrent():
     return fitting(stack, optimizers.SGD(0.01), data(400, 20, 8), data(400, 20, 1), 400)
 
 
+def shallow(*between):
+    """Recomputing can't help: each of its few activations is a large part of the peak."""
+    stack = [layers.Dense(512, "tanh"), *between, layers.Dense(64), layers.Dropout(0.2)]
+    stack += [layers.GaussianNoise(0.1), layers.Dense(1)]
+    x, y = data(9000, 8), data(9000, 1)
+    model, train = fitting(stack, optimizers.SGD(0.01), x, y, 4000)
+    return model, partial(train, validation_data=(x, y))
+
+
 def wide(optimizer, jit_compile=False, **dense):
     stack = [layers.Dense(2000, "tanh", **dense), layers.Dense(1)]
     return fitting(stack, optimizer, data(20, 2001), data(20, 1), 8, jit_compile=jit_compile)
@@ -123,6 +133,7 @@ CASES = {
     "nested": partial(tape_loop, nested=True),
     "in_a_loop": partial(tape_loop, repeats=2),
     "compiled": partial(tape_loop, compiled=True),
+    "normalized": lambda: shallow(layers.BatchNormalization()),
     "fused_adam": lambda: wide(optimizers.legacy.Adam()),
     "compiled_adam": lambda: wide(optimizers.Adam(epsilon=1e-4), jit_compile=True),
 } | globals()
@@ -161,3 +172,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         case, share = name.split(":")
         report(case, partial(compare, case, float(share)))
+    report("operations", split_operations.compare_all)

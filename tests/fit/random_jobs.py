@@ -4,6 +4,7 @@ Each job's first batch is unlike its later ones, and its last batch is smaller.
 """
 
 import sys
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -147,5 +148,7 @@ def compare(seed):
 
 
 if __name__ == "__main__":
+    if keras.config.backend() == "tensorflow":  # As for a model whose graph can't be split.
+        patch("snugfit.frameworks.tensorflow.fitting.step._MOST_MICRO_BATCHES", 1).start()
     for seed in sys.argv[1:]:
         report(seed, lambda: compare(int(seed)))  # noqa: B023

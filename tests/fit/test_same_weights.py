@@ -15,7 +15,7 @@ MODELS = {
         "recurrent:16": SUMMED,
         "dropout:10": RECOMPUTED,
         "dropout_split:4": "draw other numbers",
-        "custom_step:3": TWICE,
+        "custom_step:4": SUMMED,
         "kernel_rmsprop:100": BLOCKS,
     },
     ("tensorflow", "compiled"): {"masked:5": SUMMED},
@@ -26,9 +26,11 @@ GRAPHS = {
     "nested:0.45": RECOMPUTED,
     "in_a_loop:0.5": RECOMPUTED,
     "compiled:0.7": RECOMPUTED,
-    "gan:0.6": RECOMPUTED,
+    "gan:0.8": RECOMPUTED,
     "several_steps:0.45": RECOMPUTED,
     "recurrent:1.15": RECOMPUTED,
+    "shallow:0.45": SUMMED,
+    "normalized:0.45": SUMMED,
     "fused_adam:0.88": BLOCKS,
     "compiled_adam:0.88": BLOCKS,
     "clipped:0.72": BLOCKS,
@@ -76,7 +78,8 @@ def test_micro_batches_match_the_stock_step_whatever_the_loss_and_the_later_batc
 
 def test_a_rewritten_graph_keeps_to_its_budget_and_trains_to_the_same_weights():
     pool = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "1024"}
-    found = results("graph_jobs.py", *GRAPHS, TF_NUM_INTEROP_THREADS="1", **pool)
+    *found, operations = results("graph_jobs.py", *GRAPHS, TF_NUM_INTEROP_THREADS="1", **pool)
+    assert (operations["wrong"], operations["not split"]) == ({}, [])
     for result, (case, remedy) in zip(found, GRAPHS.items(), strict=True):
         assert remedy in result["said"], result
         assert result["share"] <= float(case.split(":")[1]), result

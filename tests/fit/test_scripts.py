@@ -55,6 +55,17 @@ model.compile(keras.optimizers.SGD(0.01), "mse")
 model.fit(rng.random((256, 30, 8)), rng.random((256, 30, 1)), batch_size=128, verbose=0)
 print(model.optimizer.iterations.numpy())
 """
+# The second step finds less memory than was planned. XLA then frees the variables' buffers.
+CROWDED = """
+import tensorflow as tf
+
+hog = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: held.append(tf.ones(n * 5 << 20)))
+model, held = keras.Sequential([keras.Input((8,))]), []
+for units in (128, 128, 128, 128, 1):
+    model.add(layers.Dense(units, "tanh"))
+model.compile("sgd", "mse", jit_compile=True)
+model.fit(rng.random((9000, 8)), rng.random(9000), 9000, epochs=2, callbacks=[hog], verbose=0)
+"""
 HALF_DONE = """
 import tensorflow as tf
 
@@ -119,6 +130,7 @@ BODIES = {
     "kernel": KERNEL,
     "activations": ACTIVATIONS,
     "hidden": HIDDEN,
+    "crowded": CROWDED,
     "small": SMALL,
     "folds": FOLDS,
     "buckets": BUCKETS,
@@ -195,6 +207,17 @@ def test_a_step_that_runs_out_all_the_same_is_repeated_once(trained):
     done = trained("hidden", 155)
     assert "That step is undone" in done.stderr
     assert done.stdout.strip() == "2"
+
+
+def test_a_step_that_runs_out_under_xla_is_repeated_from_the_weights_as_they_were(trained):
+    assert "That step is undone" in trained("crowded", 46).stderr
+
+
+def test_plain_jax_is_told_why_it_runs_unchanged(cli, tmp_path):
+    (tmp_path / "train.py").write_text("import jax\nprint(jax.grad(lambda x: x * x)(3.0))")
+    done = cli("fit", "train.py", cwd=tmp_path)
+    assert done.stdout.strip() == "6.0"
+    assert "plain JAX runs unchanged" in done.stderr
 
 
 def test_earlier_folds_step_aside_and_come_back_when_they_are_used(trained):

@@ -12,6 +12,7 @@ from snugfit.frameworks.fitting.what_if import DryRun
 from snugfit.records.errors import InputError
 from snugfit.records.fit_request import Request
 from snugfit.records.sizes import MIB
+from snugfit.simulator.inside import is_simulated
 from snugfit.sizing.target import Target
 
 
@@ -22,6 +23,7 @@ class Budget:
     has_cpu_pool: bool = False  # Only TensorFlow's can be capped.
     notes: list[tuple[int, str]] = field(default_factory=list)  # Bytes saved already, and how.
     is_pool_taken: bool = False
+    is_tight: bool = False  # Whether a step has needed a rewrite.
     _said: set[str] = field(default_factory=set)
 
     @cached_property
@@ -38,6 +40,11 @@ class Budget:
     @property
     def is_dry_run(self) -> bool:
         return isinstance(self.request, DryRun)
+
+    @property
+    def keeps_state(self) -> bool:
+        """On the simulated GPU an optimizer's state means nothing, so none of it takes RAM."""
+        return not (self.is_dry_run or is_simulated())
 
     @cached_property
     def target(self) -> Target:

@@ -86,9 +86,10 @@ class Runner:
                 if not is_out_of_memory(error):
                     raise
             gc.collect()  # The failed step's tensors go with its traceback.
+            is_undone = undo()
             if plan.refusal:
                 raise DoesNotFit(plan.refusal)
-            if not undo():
+            if not is_undone:
                 raise SnugfitError(messages.PART_APPLIED)
             self.budget.say(
                 "Memory ran out. That step is undone, to repeat it under a tighter plan."
@@ -131,17 +132,17 @@ class Runner:
                 raise DoesNotFit(f"Memory ran out, and there is no remedy left to try. {contents}")
             if not choice.fits and needed > self.budget.limit:
                 refusal = messages.refusal(step, choice, self.budget.limit)
-                if failed or not self._is_worth_trying(choice):
+                if failed or not self._is_worth_trying(step, choice):
                     raise DoesNotFit(refusal)
             self._announce(step, choice, needed)
             what_if.note_cost(choice.remedies)
             run = step.build(choice.remedies, needed)
         return Plan(shapes, choice.remedies, run, lasting, needed, refusal)
 
-    def _is_worth_trying(self, choice: Choice) -> bool:
-        """Only fragmentation stands in its way, of which the real pool is the better judge."""
-        budget = self.budget
-        return budget.is_the_whole_pool and least(choice.requirement) < _TRIAL_SHARE * budget.limit
+    def _is_worth_trying(self, step: Step, choice: Choice) -> bool:
+        """The real pool is the better judge of fragmentation, and an evaluation risks nothing."""
+        is_close = least(choice.requirement) < _TRIAL_SHARE * self.budget.limit
+        return self.budget.is_the_whole_pool and (is_close or not step.trains)
 
     def _announce(self, step: Step, choice: Choice, needed: int) -> None:
         budget, lines = self.budget, [remedy.name for remedy in choice.remedies]
@@ -149,7 +150,9 @@ class Runner:
         budget.notes.clear()
         fits = f"{step.name} needs about {size(needed)} of the {size(budget.limit)} that it may use"
         if needed > budget.limit:
-            lines.append(f"that is over {size(budget.limit)} only by fragmentation, so it is tried")
+            lines.append(
+                f"that is over {size(budget.limit)} by an estimate that may be high, so it is tried"
+            )
         if choice.remedies and (stock := step.trace()):
             before = size(Requirement(stock).required())
             heading = f"{step.name} would need about {before}. It now needs {size(needed)}:"

@@ -20,15 +20,12 @@ from snugfit.frameworks.tensorflow.fitting.graph import (
     new_node,
     written_by,
 )
+from snugfit.frameworks.tensorflow.fitting.row_rules import ELEMENTWISE
 from snugfit.records.sizes import MIB
 
 LOOP_NAME = "blocked_update"
 _BLOCK_BYTES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2 * MIB, 48, 256
 _BLOCKS_ALIVE = 10  # A weight, its slots, its gradient and their temporaries, with some to spare.
-_ELEMENTWISE = re.compile(
-    "Add(V2|N)?|Sub|Mul(NoNan)?|(Real)?Div(NoNan)?|Pow|Maximum|Minimum|Neg|Abs|Sign|Square|R?[Ss]qrt"
-    "|Reciprocal|Cast|Identity|IsFinite|ClipByValue|Select(V2)?|(Less|Greater)(Equal)?|ZerosLike"
-)
 UNCHANGED_IF_WHOLE = ("Reshape", "Sum", "BroadcastTo", "EnsureShape")
 SPREADS = {"BroadcastTo": 0, "Tile": 0, "Fill": 1}  # The input that holds the one value.
 _FUSED_UPDATES = re.compile(
@@ -41,13 +38,14 @@ SCATTERS = {
 }
 _ASSIGNS = ("AssignVariableOp", *SCATTERS.values())
 REDUCTIONS = {"Sum": tf.add, "L2Loss": tf.add, "All": tf.logical_and}
-touches_all_rows = True  # In a dry run each block is the first, so offloaded state takes no RAM.
+touches_all_rows = True  # Otherwise each block is the first, so offloaded state takes no RAM.
 
 
 def whole_inputs(node: Node, shape: tuple[int, ...]) -> list[Port] | None:
     """The inputs of which a block of this node needs the same block. None if it needs more."""
     shapes = [port.value.shape for port in node.inputs]
-    if node.op in _ASSIGNS or _FUSED_UPDATES.fullmatch(node.op) or _ELEMENTWISE.fullmatch(node.op):
+    is_elementwise = ELEMENTWISE.fullmatch(node.op) or _FUSED_UPDATES.fullmatch(node.op)
+    if is_elementwise or node.op in (*_ASSIGNS, "Select"):
         whole = [p for p in node.inputs if p.value.shape == shape and p.dtype != tf.resource]
         return whole if all(one == shape or math.prod(one) == 1 for one in shapes) else None
     if node.op in UNCHANGED_IF_WHOLE and shapes[0] == shape:

@@ -19,6 +19,7 @@ from snugfit.frameworks.tensorflow.fitting.graph import (
     Function,
     Node,
     Port,
+    barrier,
     new_node,
 )
 from snugfit.frameworks.tensorflow.fitting.memory import SMALL, peak_of, workspace_of
@@ -253,14 +254,8 @@ class _Emitter:
         ]
         self.recent = {}
         if tied:
-            inputs = [self._current(port, self.latest) for port in tied]
-            barrier = new_node(
-                "XlaOptimizationBarrier", "barrier", inputs, T=[p.dtype for p in tied]
-            )
-            self.copier.nodes.append(barrier)
-            for number, (storage, port) in enumerate(zip(tied, barrier.outputs)):
-                port.value, port.view_of = storage.value, number
-                self.latest[storage] = port
+            self.copier.nodes.append(node := barrier([self._current(p, self.latest) for p in tied]))
+            self.latest.update(zip(tied, node.outputs))
 
     def _offload(self, storage: Port) -> Node:
         source = self._current(storage, self.latest)

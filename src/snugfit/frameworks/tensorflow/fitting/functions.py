@@ -16,7 +16,7 @@ from snugfit.frameworks.fitting.runner import Runner
 from snugfit.frameworks.tensorflow import private as tf_private
 from snugfit.frameworks.tensorflow.fitting import block_loop, private
 from snugfit.frameworks.tensorflow.fitting.placement import Placement, take_pool_whole
-from snugfit.frameworks.tensorflow.fitting.rewrite import traced
+from snugfit.frameworks.tensorflow.fitting.rewrite import data_shapes, traced
 from snugfit.frameworks.tensorflow.fitting.step import GraphStep
 from snugfit.records.fit_request import Request
 
@@ -45,7 +45,7 @@ def install(request: Request) -> None:
         return
     _installed.append(placement := placement_for(request))
     budget = placement.budget
-    block_loop.touches_all_rows = not budget.is_dry_run
+    block_loop.touches_all_rows = budget.keeps_state
     _patches.enter_context(placement.active())
     if cpu_cap():  # There, memory that is never touched costs nothing.
         private.after_start(
@@ -61,15 +61,14 @@ def call(placement: Placement, concrete: Any, arguments: list[Any]) -> Any:
     if concrete._snugfit_runner is None:
         return private.call_unchanged(concrete, arguments)
     arguments = traced(concrete).with_batch(arguments)
-    shapes = [tuple(one.shape) for one in arguments if one.dtype != tf.resource]
-    return concrete._snugfit_runner(shapes, concrete, arguments)
+    return concrete._snugfit_runner(data_shapes(arguments), concrete, arguments)
 
 
 def _runner(placement: Placement, concrete: Any) -> Runner | None:
-    budget, name = placement.budget, f"A training step ({concrete.graph.name})"
+    """Where training needed remedies, a function that evaluates the model may need them too."""
+    budget = placement.budget
     try:
-        if not traced(concrete).trains:
-            return None
+        step = traced(concrete)
     except Exception as error:
         if os.environ.get("SNUGFIT_DEBUG"):
             raise
@@ -77,12 +76,15 @@ def _runner(placement: Placement, concrete: Any) -> Runner | None:
             f"The function {concrete.graph.name} can't be read, so it runs unchanged: {gist(error)}"
         )
         return None
+    if not (step.trains or (step.uses_weights and budget.is_tight)):
+        return None
+    name = f"{'A training step' if step.trains else 'A function'} ({concrete.graph.name})"
 
     @contextmanager
     def planning(concrete: Any, arguments: list[Any]) -> Iterator[GraphStep]:
         yield GraphStep(budget, name, concrete, arguments)
 
-    return Runner(budget, name, planning, traced(concrete).call_unchanged)
+    return Runner(budget, name, planning, step.call_unchanged)
 
 
 def _notice_eager_steps(budget: Budget) -> None:

@@ -38,6 +38,7 @@ class Port:
     size: int = 0  # The bytes that are allocated for it.
     view_of: int | None = None  # The input whose buffer it shares.
     reuses: tuple[int, ...] = ()  # Inputs that it overwrites, if nothing else needs them.
+    is_certain: bool = True  # Whether `value` follows from the arguments' shapes alone.
 
 
 @dataclass(eq=False)
@@ -52,6 +53,7 @@ class Node:
     outputs: list[Port] = field(default_factory=list)
     workspace: int = 0
     seconds: float = 0.0
+    micro_batch: int = -1  # The number of the one that it works on, if the batch is split.
     owned: Any = None  # A function that the node calls, which lives only while it is referred to.
 
     @property
@@ -74,12 +76,8 @@ class Node:
             yield from body.walk()
 
     def copy(self, inputs: list[Port], after: list[Node]) -> Node:
-        twin = Node(self.op, self.name, self.attr, inputs, after, self.device, self.bodies)
-        twin.workspace, twin.seconds, twin.owned = self.workspace, self.seconds, self.owned
-        twin.outputs = [
-            Port(twin, port.label, port.dtype, port.value, port.size, port.view_of, port.reuses)
-            for port in self.outputs
-        ]
+        twin = Node(**{**vars(self), "inputs": inputs, "after": after})
+        twin.outputs = [Port(**{**vars(port), "node": twin}) for port in self.outputs]
         return twin
 
 
@@ -100,6 +98,10 @@ class Function:
     def trains(self) -> bool:
         """`GradientTape` and `tf.gradients` both name what they add."""
         return any("gradient_tape/" in n.name or "gradients/" in n.name for n in self.walk())
+
+    @property
+    def weight_shapes(self) -> set[tuple[int, ...]]:
+        return {port.value.shape for port in self.arguments if port.value.variable is not None}
 
     @property
     def draws(self) -> bool:
@@ -140,6 +142,20 @@ class Copier:
 def new_node(op: str, name: str, inputs: list[Port], **attributes: Any) -> Node:
     attr = {key: private.attribute(op, key, value) for key, value in attributes.items()}
     return _with_outputs(Node(op, name, attr, inputs, []))
+
+
+def barrier(ports: list[Port]) -> Node:
+    """XLA ignores control edges. It gives these tensors back only once all of them are made."""
+    node = new_node("XlaOptimizationBarrier", "barrier", ports, T=[port.dtype for port in ports])
+    for number, (source, port) in enumerate(zip(ports, node.outputs)):
+        port.value, port.view_of = source.value, number
+    return node
+
+
+def new_like(node: Node, inputs: list[Port]) -> Node:
+    """The same operation, for inputs of other shapes."""
+    attr = {key: value for key, value in node.attr.items() if key != "_output_shapes"}
+    return _with_outputs(Node(node.op, node.name, attr, inputs, []))
 
 
 def _with_outputs(node: Node) -> Node:

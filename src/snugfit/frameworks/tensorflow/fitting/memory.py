@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-import tensorflow as tf
-
 from snugfit.frameworks.tensorflow.fitting.graph import CALLS, LOOPS, Copier, Function, Node, Port
 from snugfit.frameworks.tensorflow.fitting.shapes import storage_of
 
 SMALL = 4096  # Bytes. Anything smaller is neither scheduled nor counted.
 _MOST_OVERLAPPING_ITERATIONS = 4
-_READ_NO_VALUES = ("Shape", "ShapeN", "Size", "ZerosLike", "OnesLike")
-_LARGEST_FOLDED = 10 << 20  # Grappler's own limit, in bytes.
 
 Block = tuple[int, Node, "Port | None"]  # Its size, and the tensor or the workspace that it is.
 
@@ -56,20 +52,6 @@ def autotuning(function: Function) -> Iterator[tuple[bool, Block]]:
         blocks: list[Block] = [(port.value.size, largest, port) for port in dict.fromkeys(ports)]
         blocks.append((largest.workspace, largest, None))
         yield from ((is_made, block) for is_made in (True, False) for block in blocks)
-
-
-def folded_bytes(function: Function) -> int:
-    """Grappler turns what depends only on shapes into constants, which then stay in the pool."""
-    constant: set[Node | None] = set()
-    folded: set[Port] = set()
-    for node in function.nodes:
-        inputs = [port for port in node.inputs if port.node in constant]
-        if node.op in _READ_NO_VALUES or (len(inputs) == len(node.inputs) and not node.is_stateful):
-            constant.add(node)
-        else:
-            folded.update(map(storage_of, inputs))
-    sizes = (port.size for port in folded if port.dtype != tf.variant)
-    return sum(size for size in sizes if SMALL <= size <= _LARGEST_FOLDED)
 
 
 def peak_of(function: Function) -> int:

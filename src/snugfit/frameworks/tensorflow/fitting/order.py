@@ -73,9 +73,7 @@ def with_early_updates(function: Function) -> Function:
 
     The gradients then never pile up, nor lie between the activations and fragment the pool.
     """
-    weight_shapes = {
-        port.value.shape for port in function.arguments if port.value.variable is not None
-    }
+    weight_shapes = function.weight_shapes
     places = {node: place for place, node in enumerate(function.nodes)}
     earliest: dict[Node, int] = {}
     last_needed: dict[object, int] = {}  # By variable: the last fixed node to use a read of it.

@@ -70,6 +70,7 @@ class Placement:
         self._slots_of: Any = None  # The weight whose slot is being made.
         self._zeros_to_come: Any = False
         self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._expected: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -77,6 +78,7 @@ class Placement:
             if not self._is_active:
                 stack.enter_context(patch.object(self, "_is_active", True))
                 stack.enter_context(private.around_variable_creation(self._create))
+                stack.enter_context(private.around_variable_creation(self._create_in_trace, True))
                 stack.enter_context(private.around_slot_creation(self._slot_scope))
             yield
 
@@ -84,14 +86,33 @@ class Placement:
         in_use = bytes_in_use(self.budget.target.device)
         if in_use is None:
             in_use = sum(size_of(v) for v in self._made.values() if not is_away(v.handle))
-        return self.budget.limit - in_use
+        for key, variable in list(self._expected.items()):
+            if variable.is_initialized():
+                del self._expected[key]
+        return self.budget.limit - in_use - sum(map(size_of, self._expected.values()))
+
+    def _create_in_trace(self, variable: Any, stock: Callable[..., None], **options: Any) -> None:
+        """Its value may come only after the trace. Slots that are made first must leave space."""
+        size, is_put_off = (
+            _size(options.get("shape"), options.get("dtype")),
+            not tf.executing_eagerly(),
+        )
+        with tf.init_scope():
+            if is_watched := tf.executing_eagerly() and size >= WORTH_MOVING:
+                self._make_space(max(size, trained.needed))
+        with self._sparing_the_pool(0 if is_put_off else size, options.get("name"), False):
+            stock(variable, **options)
+        if is_watched:
+            self._expected[id(variable)] = variable
 
     def _make_space(self, size: int) -> None:
         """Earlier models that the script still refers to, as through a `History`, step aside."""
-        if not idle(()) or bytes_in_use(self.budget.target.device) is None:
+        if not trained.budget or bytes_in_use(self.budget.target.device) is None:
             return
-        if self._free_bytes() < size:
+        if self._free_bytes() < size and (idle(()) or not trained.is_collected):
             gc.collect()
+            gc.collect()  # A traced function lets go of its variables only once it is collected.
+            trained.is_collected = True
         if self._free_bytes() < size and (earlier := idle(())):
             for variable in earlier:
                 move_to_host(variable, stays=False)
@@ -107,16 +128,15 @@ class Placement:
             make = options["initial_value"] = partial(tf.zeros, shape, dtype)
         with tf.init_scope():
             is_eager = tf.executing_eagerly()
-        if not (is_eager and callable(make) and dtype and tf.TensorShape(shape).is_fully_defined()):
+        if not (is_eager and callable(make) and (size := _size(shape, dtype))):
             return stock(variable, **options)
-        size = math.prod(shape) * tf.as_dtype(dtype).size
         with tf.init_scope(), patch.multiple(self, _slots_of=None, _zeros_to_come=False):
             place = self._place(size, weight is not None, bool(options.get("trainable")))
             if place == "device":
                 with self._sparing_the_pool(size, options.get("name"), weight is not None):
                     stock(variable, **options)
             elif place == "host":
-                if self.budget.is_dry_run:  # Memory that is never written takes no RAM.
+                if not self.budget.keeps_state:  # Memory that is never written takes no RAM.
                     options["initial_value"] = partial(tf.raw_ops.Empty, shape=shape, dtype=dtype)
                 with tf.device(HOST):
                     stock(variable, **options)
@@ -154,7 +174,7 @@ class Placement:
             or size + kept_free <= self._free_bytes()
         ):
             return "device"
-        has_ram = self.budget.is_dry_run or size < _MOST_OF_FREE_RAM * free_ram()
+        has_ram = not self.budget.keeps_state or size < _MOST_OF_FREE_RAM * free_ram()
         if is_slot and has_card and not has_ram:
             self.budget.say_once("There is not enough free RAM to offload the optimizer's state.")
         return "host" if is_slot and has_card and has_ram else "nowhere"
@@ -222,6 +242,13 @@ class Placement:
             remainder = _uninitialized(swallowed - 1024) if swallowed > MIB else None
         yield
         del remainder
+
+
+def _size(shape: Any, dtype: Any) -> int:
+    """0 where it is not known."""
+    return (
+        int((tf.TensorShape(shape).num_elements() or 0) * tf.as_dtype(dtype).size) if dtype else 0
+    )
 
 
 def _uninitialized(size: int) -> Any:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, record
-from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import op_def_library, op_def_registry
 from tensorflow.python.ops import resource_variable_ops
 
@@ -162,13 +162,13 @@ def optimized_hlo(name: str, arguments: list[Any], device: str) -> bytes:
     )
 
 
-def variable_spec(handle: Any) -> tuple[tuple[int, ...], Any] | None:
-    """None for a resource that is no variable, such as an iterator or a table."""
+def variable_spec(handle: Any) -> tuple[Any, Any] | None:
+    """None for a resource that is no variable, such as an iterator."""
     data = getattr(handle, "_handle_data", None)
     if not data or len(data.shape_and_type) != 1:
         return None
     spec = data.shape_and_type[0]
-    return tuple(max(side.size, 1) for side in spec.shape.dim), tf.as_dtype(spec.dtype)
+    return tf.TensorShape(spec.shape), tf.as_dtype(spec.dtype)
 
 
 def copy_variable_spec(source: Any, target: Any) -> None:
@@ -179,13 +179,17 @@ def swap_handle(variable: Any, handle: Any) -> None:
     variable._handle = handle
 
 
-def around_variable_creation(create: Callable[..., None]) -> Any:
-    """A patch under which `create(variable, stock, **options)` makes each variable."""
-    kind = resource_variable_ops.ResourceVariable
-    stock = kind._init_from_args
-    return patch.object(
-        kind, "_init_from_args", lambda self, **options: create(self, stock, **options)
-    )
+def around_variable_creation(create: Callable[..., None], in_a_trace: bool = False) -> Any:
+    """A patch under which `create(variable, stock, **options)` makes each variable.
+
+    While a `tf.function` is first traced they are of another class, as for a layer that is built
+    on its first call.
+    """
+    kind, name = resource_variable_ops.ResourceVariable, "_init_from_args"
+    if in_a_trace:
+        kind, name = polymorphic_function.UnliftedInitializerVariable, "__init__"
+    stock = getattr(kind, name)
+    return patch.object(kind, name, lambda self, **options: create(self, stock, **options))
 
 
 def around_slot_creation(scope: Callable[..., AbstractContextManager[None]]) -> Any:

@@ -1,15 +1,16 @@
-"""The remedies that rewrite a traced graph. Each sets an option, for as long as it is on."""
+"""The remedies that rewrite a traced graph. Each stands for one of the rewrite's options."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from snugfit.records.job import Remedy
+
+_MICRO_BATCH_SLOWDOWN = 0.035  # For each. Smaller kernels make less use of a card.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Options:
     state_on_host: float = 0.0  # The share of the optimizer's state.
     blocked_from: int | None = None  # The bytes of the smallest weight to update in blocks.
     temporaries: int | None = None  # The budget for them.
+    micro_batches: int = 0  # How many.
     without_xla: bool = False
 
     @property
@@ -26,25 +28,23 @@ class Options:
         return replace(self, offloads_idle=False) != Options()
 
 
-current: ContextVar[Options] = ContextVar("options", default=Options())  # noqa: B039
-
-
-@contextmanager
-def _set(changes: dict[str, Any], _subject: Any = None) -> Iterator[None]:
-    token = current.set(replace(current.get(), **changes))
-    try:
-        yield
-    finally:
-        current.reset(token)
+def _setting(_subject: Any = None, **_changes: Any) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def _remedy(name: str, slowdown: float = 0.0, **changes: Any) -> Remedy:
-    turn_on = partial(_set, changes)
-    return Remedy(name, "snugfit fit", False, turn_on, slowdown, is_automatic=True)
+    return Remedy(
+        name, "snugfit fit", False, partial(_setting, **changes), slowdown, is_automatic=True
+    )
 
 
 def rewrites_graph(remedy: Remedy) -> bool:
-    return getattr(remedy.turn_on, "func", None) is _set
+    return getattr(remedy.turn_on, "func", None) is _setting
+
+
+def options_of(chosen: Sequence[Remedy]) -> Options:
+    changes = (getattr(remedy.turn_on, "keywords", {}) for remedy in chosen)
+    return Options(**{name: value for one in changes for name, value in one.items()})
 
 
 FIXED_ORDER = _remedy("operations run in an order that frees memory early", is_ordered=True)
@@ -59,13 +59,19 @@ def blocked_updates(smallest: int) -> Remedy:
     )
 
 
-def checkpointing(temporaries: int, slowdown: float, offloads: bool) -> Remedy:
+def checkpointing(temporaries: int, slowdown: float = 0.0, offloads: bool = False) -> Remedy:
     how = (
         "recomputed or offloaded to host memory" if offloads else "recomputed in the backward pass"
     )
     return _remedy(
         f"activation checkpointing: activations are {how}", slowdown, temporaries=temporaries
     )
+
+
+def micro_batches(count: int, rows: int) -> Remedy:
+    size = -(-rows // count)
+    name = f"gradient accumulation: the step's operations run on micro-batches of {size}"
+    return _remedy(name, _MICRO_BATCH_SLOWDOWN * count, micro_batches=count)
 
 
 def state_on_host(share: float) -> Remedy:

@@ -14,10 +14,13 @@ from snugfit.frameworks.tensorflow.fitting import graph, memory, order, private,
 from snugfit.frameworks.tensorflow.fitting.block_loop import LOOP_NAME
 from snugfit.frameworks.tensorflow.fitting.blocks import in_blocks, is_fused_update
 from snugfit.frameworks.tensorflow.fitting.checkpointing import UNLIMITED, checkpointed
-from snugfit.frameworks.tensorflow.fitting.graph import Function, Node, written_by
+from snugfit.frameworks.tensorflow.fitting.draws import Generators
+from snugfit.frameworks.tensorflow.fitting.folding import without_folding
+from snugfit.frameworks.tensorflow.fitting.graph import Function, Node, Port, written_by
+from snugfit.frameworks.tensorflow.fitting.micro_batches import in_micro_batches, with_barriers
 from snugfit.frameworks.tensorflow.fitting.remedies import Options
 from snugfit.frameworks.tensorflow.fitting.shapes import Rates, infer
-from snugfit.frameworks.tensorflow.values import Value, is_knowable
+from snugfit.frameworks.tensorflow.values import Value
 from snugfit.records.errors import SnugfitError
 from snugfit.sizing.schedule import Host
 
@@ -35,6 +38,7 @@ class TracedFunction:
     def __init__(self, concrete: Any) -> None:
         self.definition, self._kept = concrete.function_def, []  # type: ignore[var-annotated]
         self.name, self.pack = concrete.graph.name, concrete.function_type.pack_output
+        self.inputs = [placeholder.shape for placeholder in concrete.inputs]
         self.variables = {  # By the identity of their handles.
             id(one.handle): one
             for variable in concrete.graph.variables
@@ -42,8 +46,10 @@ class TracedFunction:
         }
         self._unused: Function | None = graph.read(self.definition)
         self.trains = self._unused.trains
+        self.generators = Generators()
         self._reader = self._rest = None
-        if self.trains and (reading := _reading(self._unused)):
+        self.uses_weights = any(variable.trainable for variable in concrete.graph.variables)
+        if (self.trains or self.uses_weights) and (reading := _reading(self._unused)):
             first, rest = graph.split(self._unused, reading)
             self._reader, self._rest = (graph.write(one, self._kept) for one in (first, rest))
             self.definition, self._unused = private.function_def(self._rest.name), None
@@ -81,22 +87,23 @@ def _reading(function: Function) -> set[Node]:
     return set() if Function([], list(found), []).trains else found
 
 
-def describe(arguments: Sequence[Any]) -> list[Value]:
-    """A variable is known by its place among them."""
-    values = []
-    for place, argument in enumerate(arguments):
-        if argument.dtype == tf.resource:
-            spec = private.variable_spec(argument)
-            values.append(Value(0, *spec, variable=place) if spec else Value(0, (), tf.resource))
-        else:
-            shape = tuple(argument.shape)
-            is_count = (
-                argument.dtype.is_integer and not shape and is_knowable(shape, argument.dtype)
-            )
-            values.append(
-                Value(0, shape, argument.dtype, known=argument.numpy() if is_count else None)
-            )
-    return values
+def data_shapes(arguments: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(one.shape) for one in arguments if one.dtype != tf.resource)
+
+
+def _describe(port: Port, argument: Any, place: int) -> None:
+    """A variable is known by its place among the arguments."""
+    if argument.dtype != tf.resource:
+        shape = tuple(argument.shape)
+        is_count = argument.dtype.is_integer and not shape
+        port.value = Value(0, shape, argument.dtype, known=argument.numpy() if is_count else None)
+        port.is_certain = not is_count
+    elif spec := private.variable_spec(argument):
+        shape = tuple(side.value or 1 for side in spec[0].dims or ())
+        port.value = Value(0, shape, spec[1], variable=place)
+        port.is_certain = spec[0].is_fully_defined()
+    else:
+        port.value, port.is_certain = Value(0, (), tf.resource), False
 
 
 class Stages(NamedTuple):
@@ -111,9 +118,14 @@ class Stages(NamedTuple):
 
 class Rewriter:
     def __init__(
-        self, step: TracedFunction, arguments: Sequence[Any], values: list[Value], rates: Rates
+        self,
+        step: TracedFunction,
+        arguments: Sequence[Any],
+        rates: Rates,
+        planned: Sequence[Value] = (),
     ) -> None:
-        self.values, self.rates = values, rates
+        """A batch's shape is taken from `planned`, where the function is open to that shape."""
+        self.rates, self.shapes, self._generators = rates, data_shapes(arguments), step.generators
         self.variables = {
             place: variable
             for place, argument in enumerate(arguments)
@@ -124,9 +136,15 @@ class Rewriter:
             n for n, one in enumerate(arguments) if variables.stays_on_host(one)
         )
         function = _flattened(step.read(), bool(rates.link_bytes_per_second))
-        infer(function, values, rates)
+        for place, (port, argument) in enumerate(zip(function.arguments, arguments)):
+            _describe(port, argument, place)
+        for port, spec, value in zip(function.arguments, step.inputs, planned):
+            if port.dtype != tf.resource and spec.is_compatible_with(value.shape):
+                port.value = value
+        self.values = [port.value for port in function.arguments]
+        infer(function, rates)
         self.function = order.with_peers_first(order.without_needless_holds(function))
-        self._blocked: dict[Any, tuple[Function, set[int]]] = {}
+        self._structures: dict[Any, tuple[Function, set[int]]] = {}
         self._stages: dict[Options, Stages] = {}
 
     @cached_property
@@ -155,7 +173,7 @@ class Rewriter:
         return sorted({node.device for node in self.function.nodes if "GPU" in node.device})
 
     def stages(self, options: Options) -> Stages:
-        options = replace(options, offloads_idle=False)
+        options = replace(options, offloads_idle=False, is_ordered=options.rewrites)
         if options not in self._stages:
             self._stages[options] = self._rewrite(options)
         return self._stages[options]
@@ -171,21 +189,37 @@ class Rewriter:
                 left -= self.values[place].size
         return frozenset(chosen)
 
+    def _restructured(
+        self, smallest: int, on_host: frozenset[int], count: int
+    ) -> tuple[Function, set[int]]:
+        """With blocked updates and `count` micro-batches, and the variables that are in blocks."""
+        if (key := (smallest, on_host, count)) not in self._structures:
+            if count:
+                function, blocked = self._restructured(smallest, on_host, 0)
+                self._structures[key] = in_micro_batches(function, count, self.rates), blocked
+            else:
+                function, blocked = in_blocks(self.function, smallest, on_host)
+                self._structures[key] = memory.count_copied_reads(function, on_host), blocked
+        return self._structures[key]
+
     def _rewrite(self, options: Options) -> Stages:
         on_host = self._on_host(options.state_on_host)
-        key = options.blocked_from or UNLIMITED, on_host
-        if key not in self._blocked:
-            function, blocked = in_blocks(self.function, *key)
-            self._blocked[key] = memory.count_copied_reads(function, on_host), blocked
-        function, blocked = self._blocked[key]
+        function, blocked = self._restructured(
+            options.blocked_from or UNLIMITED, on_host, options.micro_batches
+        )
         stages = Stages([function], on_host, frozenset(blocked))
         if any(is_fused_update(node) and _uses(node, on_host) for node in function.walk()):
             raise CannotRewrite("This optimizer's update needs its state on the card")
         if not options.rewrites and not on_host:
             return stages
         function = replace(function, is_compiled=function.is_compiled and not options.without_xla)
+        if options.micro_batches and not function.is_compiled:
+            function = self._generators.shared_by(function)
         functions = _apart_from_xla(function, on_host) if function.is_compiled else [function]
-        functions = [one if one.is_compiled else order.with_early_updates(one) for one in functions]
+        functions = [
+            one if one.is_compiled else order.with_early_updates(without_folding(one, self.rates))
+            for one in functions
+        ]
         link = None if function.is_compiled else self.rates.link_bytes_per_second
         budget = UNLIMITED if options.temporaries is None else options.temporaries
         for card in self.cards or [""]:
@@ -193,6 +227,8 @@ class Rewriter:
             host = Host(link) if link else None
             found = checkpointed(functions[0], budget, host, others)
             functions[0] = found.function
+        if options.micro_batches and function.is_compiled:
+            functions[0] = with_barriers(functions[0])
         functions[1:] = [checkpointed(one, UNLIMITED).function for one in functions[1:]]
         return stages._replace(
             functions=functions, slowdown=found.schedule.slowdown - 1, is_leanest=found.is_leanest

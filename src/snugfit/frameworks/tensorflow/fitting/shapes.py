@@ -1,11 +1,13 @@
 """Works out each tensor's shape and each node's cost, for one set of argument shapes.
 
-These only guide the choice of what to recompute. A rewritten function is right for any shapes.
+Where a shape depends on the data or on a loop it is a guess, which only guides the plan.
 """
 
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -38,12 +40,13 @@ class UnknownShapes(SnugfitError):
     pass
 
 
-def infer(function: Function, arguments: list[Value], rates: Rates) -> None:
+def infer(function: Function, rates: Rates, arguments: Sequence[Value] = ()) -> None:
+    """With no `arguments`, the function's own are described already."""
     for port, value in zip(function.arguments, arguments):
         port.value = value
     with tf.device("CPU:0"):  # Small integers are really computed, and must not touch the card.
         for node in function.nodes:
-            _infer_node(node, [port.value for port in node.inputs], rates)
+            infer_node(node, rates)
 
 
 def storage_of(port: Port) -> Port:
@@ -53,9 +56,12 @@ def storage_of(port: Port) -> Port:
     return port
 
 
-def _infer_node(node: Node, inputs: list[Value], rates: Rates) -> None:
-    op, outputs = node.op, node.outputs
-    if op in _PASSES_ON or op == "IdentityN":
+def infer_node(node: Node, rates: Rates) -> None:
+    op, outputs, inputs = node.op, node.outputs, [port.value for port in node.inputs]
+    is_certain = not node.bodies and all(port.is_certain for port in node.inputs)
+    for port in outputs:
+        port.is_certain = is_certain and port.dtype != tf.variant
+    if op in _PASSES_ON or op in ("IdentityN", "GuaranteeConst"):
         for number, port in enumerate(outputs):
             port.value, port.view_of = inputs[number], number
     elif op == "Const":
@@ -85,7 +91,9 @@ def _infer_kernel(node: Node, inputs: list[Value], rates: Rates) -> None:
         if shape is None or None in shape:
             if node.op.startswith("IteratorGetNext"):
                 raise UnknownShapes("It reads batches of unknown size inside a loop")
-            shape = () if node.op.startswith("FusedBatchNorm") else _bound(shape, largest.shape)
+            is_reserve = node.op.startswith("FusedBatchNorm")
+            port.is_certain &= is_reserve
+            shape = () if is_reserve else _bound(shape, largest.shape)
         _allocate(port, Value(0, shape, port.dtype, known=known))
         alike = [
             number
@@ -164,7 +172,7 @@ def _infer_container(node: Node, inputs: list[Value]) -> None:
 def _infer_call(node: Node, inputs: list[Value], rates: Rates) -> None:
     """Of two branches, the first gives the shapes."""
     for body in node.bodies.values():
-        infer(body, inputs, rates)
+        infer(body, rates, inputs)
     body, counted = next(iter(node.bodies.values())), set()
     for port, result in zip(node.outputs, body.results):
         storage = storage_of(result)
@@ -177,7 +185,7 @@ def _infer_call(node: Node, inputs: list[Value], rates: Rates) -> None:
 def _infer_loop(node: Node, inputs: list[Value], rates: Rates) -> None:
     """The first iteration stands for all."""
     for function in node.bodies.values():
-        infer(function, inputs, rates)
+        infer(function, rates, inputs)
     body, iterations = node.bodies["body"], _iterations(node.bodies["cond"])
     for number, (port, result) in enumerate(zip(node.outputs, body.results)):
         storage = storage_of(result)
@@ -242,10 +250,18 @@ def _arithmetic(node: Node) -> float:
         is_transposed = any(node.attr[k].b for k in ("transpose_a", "adj_x") if k in node.attr)
         return 2.0 * counts[-1] * shapes[0][-2 if is_transposed else -1]
     if node.op == "Einsum":
-        operands = node.attr["equation"].s.decode().partition("->")[0].split(",")
         sides: dict[str, int] = {}
-        for operand, shape in zip(operands, shapes):
-            labels = operand.replace("...", "0123456789"[: len(shape) - len(operand) + 3])
+        for labels, shape in zip(einsum_labels(node), shapes):
             sides.update(zip(labels, shape))
         return 2.0 * math.prod(sides.values())
     return 0.0
+
+
+def einsum_labels(node: Node) -> list[str]:
+    """Of each operand and of the result, with digits for the axes under an ellipsis."""
+    terms = re.split(",|->", node.attr["equation"].s.decode())
+    ranks = (len(port.value.shape) for port in (*node.inputs, *node.outputs))
+    return [
+        term.replace("...", "0123456789"[: rank - len(term) + 3][::-1])
+        for term, rank in zip(terms, ranks)
+    ]

@@ -6,17 +6,18 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from snugfit.frameworks.fitting import what_if
 from snugfit.frameworks.fitting.budget import Budget, free_ram
-from snugfit.frameworks.fitting.choose import Offer, Remedies, turned_on
+from snugfit.frameworks.fitting.choose import Offer, Remedies
 from snugfit.frameworks.fitting.messages import gist
 from snugfit.frameworks.tensorflow import private as tf_private
 from snugfit.frameworks.tensorflow.fitting import memory, remedies, shapes, variables
 from snugfit.frameworks.tensorflow.fitting.fitted import FittedGraph
+from snugfit.frameworks.tensorflow.fitting.folding import folded_bytes
+from snugfit.frameworks.tensorflow.fitting.micro_batches import batch_size, is_mostly_split
 from snugfit.frameworks.tensorflow.fitting.placement import (
     WALL_BYTES,
     set_gap_aside,
@@ -29,7 +30,6 @@ from snugfit.frameworks.tensorflow.fitting.rewrite import (
     Program,
     Rewriter,
     Stages,
-    describe,
     traced,
 )
 from snugfit.records.heap import Kind, Owner
@@ -42,10 +42,14 @@ _WAITING_BATCHES = 2  # On the CPU, tf.data prepares them in the same pool.
 _GAP_BYTES = 8 * MIB  # For small tensors, beside XLA's buffer.
 _LIBRARY_MARGIN = 0.01  # Of the limit on a card, for cuBLAS and cuDNN.
 # Shares of the free memory to schedule for, since fragmentation takes an unknown part of it.
-_SHARES, _SHARES_UNDER_XLA = (0.92, 0.84, 0.77, 0.7, 0.62, 0.53, 0.0), (0.9, 0.55, 0.0)
+_SHARES, _SHARES_UNDER_XLA = (0.92, 0.84, 0.75, 0.66, 0.55, 0.0), (0.7, 0.5, 0.0)
 # A replay only comes near the real pool's layout, so this share is first where it costs little.
-_SAFE_SHARE, _CHEAP = _SHARES.index(0.7), 0.22
-_XLA_SPREAD = 3  # XLA's own figure is within this factor of the graph's, which saves compiling.
+_SAFE_SHARE, _CHEAP = 0.75, 0.25
+# Each micro-batch has its own nodes, and a large graph is slow to prepare.
+_MOST_MICRO_BATCHES, _FEW_MICRO_BATCHES, _MOST_NODES = 16, 4, 40_000
+_WORTHWHILE = 0.85  # Of the peak, before the batch was split further.
+# Compiling is slow, and XLA's figure is within these factors of the graph's own.
+_XLA_LEAST, _XLA_LEAST_REWRITTEN, _XLA_USUAL, _XLA_MOST = 0.5, 0.75, 1.3, 3
 _GUARDED_STEPS, _MOST_SNAPSHOT_BYTES = 2, 2 * GIB
 _SECONDS_TO_READ_A_VARIABLE, _NEGLIGIBLE_SHARE = 1e-4, 0.03
 
@@ -55,9 +59,7 @@ class GraphStep:
         self.budget, self.name, self.arguments = budget, name, arguments
         self.trains, self.obstacles = traced(concrete).trains, list[str]()
         self.concrete, self.device = concrete, budget.target.device
-        self.rewriter = Rewriter(
-            traced(concrete), arguments, describe(arguments), rates_of(self.device)
-        )
+        self.rewriter = Rewriter(traced(concrete), arguments, rates_of(self.device))
         self._used = set(map(id, self.rewriter.variables.values()))
         self.is_prefetched = True  # Whether its batches may come from tf.data.
         self._programs: dict[int, Program] = {}
@@ -65,14 +67,11 @@ class GraphStep:
         self._in_use = variables.bytes_in_use(self.device)
 
     def trace(self, chosen: Sequence[Remedy] = ()) -> JobTrace | None:
-        with turned_on(chosen, None):
-            options = remedies.current.get()
+        options = remedies.options_of(chosen)
         try:
             return self.trace_under(options)
-        except Exception as error:  # Whatever in the graph this rewrite can't follow.
-            if not options.rewrites or os.environ.get("SNUGFIT_DEBUG"):
-                raise
-            self.obstacles.append(f"A remedy could not be used ({chosen[-1].name}): {gist(error)}.")
+        except Exception as error:
+            self._note_failure(chosen, error)
             return None
 
     def trace_under(self, options: Options) -> JobTrace:
@@ -94,8 +93,8 @@ class GraphStep:
                 recorder.play([(made, (temporaries, None, None)) for made in (True, False)], ())
             else:
                 blocks = memory.allocations(function, self.rewriter.cards[1:])
-                recorder.play(blocks, self._weight_shapes)
-                margin += memory.folded_bytes(function)
+                recorder.play(blocks, function.weight_shapes)
+                margin += folded_bytes(function)
         if not options.rewrites and not stages.on_host and not stages.functions[0].is_compiled:
             margin += int(_UNORDERED_MARGIN * memory.peak_of(stages.functions[0]))
         if stages.on_host and not options.state_on_host:
@@ -106,13 +105,12 @@ class GraphStep:
         )
 
     def candidates(self, limit: int) -> Iterator[Remedies]:
-        is_compiled = self.rewriter.function.is_compiled
         for base in self.bases(limit):
             yield from self.without_recomputing(base)
-            yield from self.recomputing(base, limit)
-        if is_compiled:
+            yield from self.on_activations(base, limit)
+        if self.rewriter.function.is_compiled:
             base = (*base, remedies.without_xla(self.rewriter.function.draws))
-            yield from self.recomputing(base, limit)
+            yield from self.on_activations(base, limit)
 
     def bases(self, limit: int) -> Iterator[Remedies]:
         """What to do about variables: first what costs next to nothing, and then offloading."""
@@ -134,41 +132,92 @@ class GraphStep:
         if not self.rewriter.function.is_compiled:
             yield *base[:1], remedies.FIXED_ORDER
 
-    def recomputing(self, base: Remedies, limit: int) -> Iterator[Remedies]:
-        with turned_on(base, None):
-            options = replace(remedies.current.get(), is_ordered=True)
-        try:
-            stages = self.rewriter.stages(options)
-        except Exception:
+    def on_activations(self, base: Remedies, limit: int) -> Iterator[Remedies]:
+        """Recomputing keeps every bit, so it is first where it is cheap and leaves memory spare.
+
+        Micro-batches round their sums differently, which batch statistics then amplify. Such a step
+        gains from them only with recomputing, and that pair comes last.
+        """
+        if (stages := self._stages((*base, remedies.FIXED_ORDER))) is None:
             return  # Tracing the base has noted why.
-        is_compiled = stages.functions[0].is_compiled
-        free = limit - sum(self._lasting(stages, options.offloads_idle).values())
-        free = min(free, memory.peak_of(stages.functions[0]))
-        offloads = bool(self.rewriter.rates.link_bytes_per_second) and not is_compiled
-        shares = _SHARES_UNDER_XLA if is_compiled else _SHARES
-        budgets = [max(0, int(share * free)) for share in shares]
-        if not is_compiled:
-            safe = self.rewriter.stages(replace(options, temporaries=budgets[_SAFE_SHARE]))
-            if safe.slowdown < _CHEAP and not safe.is_leanest:
-                budgets = budgets[_SAFE_SHARE:]
-        for budget in budgets:
-            found = self.rewriter.stages(replace(options, temporaries=budget))
-            yield *base, remedies.checkpointing(budget, found.slowdown, offloads)
+        free = limit - sum(self._lasting(stages, remedies.OFFLOAD_IDLE in base).values())
+        function = stages.functions[0]
+        peak = memory.peak_of(function)
+        shares = _SHARES_UNDER_XLA if function.is_compiled else _SHARES
+        safe = [share for share in shares if share <= _SAFE_SHARE]
+        for chosen, found in self._recomputing(base, safe[:1], min(free, peak)):
+            if not found.is_leanest and found.slowdown < _CHEAP:
+                yield chosen
+        split: Remedies = ()
+        for split in self._splits(base, peak, free) if free > 0 else ():
+            if self._peak(split) <= _SAFE_SHARE * free:
+                yield split
+        if split and self._peak(split) <= free:
+            yield split
+        yield from (chosen for chosen, _ in self._recomputing(base, shares, min(free, peak)))
+        if split:
+            yield from (chosen for chosen, _ in self._recomputing(split, safe, min(free, peak)))
+
+    def _recomputing(
+        self, base: Remedies, shares: Sequence[float], free: int
+    ) -> Iterator[tuple[Remedies, Stages]]:
+        """It ends at a share that can't be met, with the leanest schedule."""
+        for budget in (max(0, int(share * free)) for share in shares):
+            if (found := self._stages((*base, remedies.checkpointing(budget)))) is None:
+                return
+            is_compiled = found.functions[0].is_compiled
+            offloads = bool(self.rewriter.rates.link_bytes_per_second) and not is_compiled
+            yield (*base, remedies.checkpointing(budget, found.slowdown, offloads)), found
             if found.is_leanest:
                 return
+
+    def _splits(self, base: Remedies, peak: int, free: int) -> Iterator[Remedies]:
+        """Ever more micro-batches, while that helps. Where it never does, a few."""
+        function = self.rewriter.function
+        rows = batch_size(function)
+        most = min(rows, _MOST_MICRO_BATCHES, max(2, _MOST_NODES // len(function.nodes)))
+        first = max(2, math.ceil(peak / (_SAFE_SHARE * free)))
+        for count in dict.fromkeys(
+            min(most, first << doublings) for doublings in range(4) if most > 1
+        ):
+            split = (*base, remedies.micro_batches(count, rows))
+            if (stages := self._stages(split)) is None or not is_mostly_split(stages.functions[0]):
+                return
+            before, peak = peak, self._peak(split)
+            if peak > _WORTHWHILE * before:
+                if count <= first:
+                    yield *base, remedies.micro_batches(min(count, _FEW_MICRO_BATCHES), rows)
+                return
+            yield split
+
+    def _peak(self, chosen: Remedies) -> int:
+        stages = self._stages(chosen)
+        assert stages
+        return memory.peak_of(stages.functions[0])
+
+    def _stages(self, chosen: Sequence[Remedy]) -> Stages | None:
+        try:
+            return self.rewriter.stages(remedies.options_of(chosen))
+        except Exception as error:
+            self._note_failure(chosen, error)
+            return None
+
+    def _note_failure(self, chosen: Sequence[Remedy], error: Exception) -> None:
+        """Of whatever in the graph a rewrite can't follow."""
+        if not remedies.options_of(chosen).rewrites or os.environ.get("SNUGFIT_DEBUG"):
+            raise error
+        self.obstacles.append(f"A remedy could not be used ({chosen[-1].name}): {gist(error)}.")
 
     def offers(self, leanest: Remedies, limit: int) -> Iterable[Offer]:
         return ()
 
     def build(self, chosen: Remedies, needed: int) -> FittedGraph:
-        with turned_on(chosen, None):
-            return self.build_under(remedies.current.get(), needed)
-
-    def build_under(self, options: Options, needed: int) -> FittedGraph:
-        fitted = FittedGraph(options, self.rewriter.values, self.rewriter.rates)
+        options = remedies.options_of(chosen)
+        fitted = FittedGraph(options, self.rewriter)
         stages = self.rewriter.stages(options)
         if options.rewrites:
             take_pool_whole(self.budget)
+            self.budget.is_tight = True
         fitted.adopt(self.concrete, self.rewriter, self._programs.get(id(stages)))
         if on_host := sum(self.rewriter.values[place].size for place in stages.on_host):
             copying = 2 * on_host / (self.rewriter.rates.link_bytes_per_second or math.inf)
@@ -185,24 +234,28 @@ class GraphStep:
             variables.note_trained(list(self.rewriter.variables.values()), own, self.budget)
         return fitted
 
+    @cached_property
+    def _written_bytes(self) -> int:
+        return sum(self.rewriter.values[place].size for place in self.rewriter.written)
+
+    @cached_property
+    def _can_undo(self) -> bool:
+        most = min(_MOST_SNAPSHOT_BYTES, free_ram() // 4)
+        return not self.budget.is_dry_run and self._written_bytes <= most
+
     def _guarded_steps(self, options: Options) -> float:
         """How many steps can be undone. The first are the likeliest to fail."""
-        written = [self.rewriter.values[place].size for place in self.rewriter.written]
-        if self.budget.is_dry_run or sum(written) > min(_MOST_SNAPSHOT_BYTES, free_ram() // 4):
+        if not self._can_undo:
             return 0
         rates = self.rewriter.rates
-        copying = sum(written) / (rates.link_bytes_per_second or rates.bytes_per_second)
-        copying += len(written) * _SECONDS_TO_READ_A_VARIABLE
+        copying = self._written_bytes / (rates.link_bytes_per_second or rates.bytes_per_second)
+        copying += len(self.rewriter.written) * _SECONDS_TO_READ_A_VARIABLE
         is_worthwhile = options.rewrites and copying < _NEGLIGIBLE_SHARE * self.rewriter.seconds
         return math.inf if is_worthwhile else _GUARDED_STEPS
 
     @cached_property
     def _batch_bytes(self) -> int:
         return sum(value.size for value in self.rewriter.values if value.variable is None)
-
-    @cached_property
-    def _weight_shapes(self) -> set[tuple[int, ...]]:
-        return {value.shape for value in self.rewriter.values if value.variable is not None}
 
     @cached_property
     def _idle_bytes(self) -> int:
@@ -229,9 +282,14 @@ class GraphStep:
         function = stages.functions[0]
         results = sum(shapes.storage_of(port).size for port in function.results)
         estimate = max(0, memory.peak_of(function) - results)
-        is_hopeless = free <= 0 or (estimate > _XLA_SPREAD * free and not stages.is_leanest)
-        if is_hopeless or _XLA_SPREAD * (estimate + results) < free:
+        is_stock = stages is self.rewriter.stages(Options())
+        least = estimate * (_XLA_LEAST if is_stock else _XLA_LEAST_REWRITTEN)
+        if least + results > free or _XLA_MOST * (estimate + results) < free:
             return estimate, results
+        # Where the pool itself is the limit, a step that overruns it is undone and planned again.
+        is_checked = self.rewriter.rates.link_bytes_per_second and self.budget.is_the_whole_pool
+        if is_checked and self._can_undo and _XLA_USUAL * (estimate + results) < free:
+            return int(_XLA_USUAL * estimate), results
         if id(stages) not in self._footprints:
             self._programs[id(stages)] = program = Program(stages.functions)
             device = "GPU:0" if self.rewriter.rates.link_bytes_per_second else variables.HOST

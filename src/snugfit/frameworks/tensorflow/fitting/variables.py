@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -37,6 +38,7 @@ class _Trained:
     )
     needed: int = 0  # By the last training step on its own.
     budget: Budget | None = None
+    is_collected: bool = False  # Whether garbage has been collected since that step was planned.
 
 
 trained = _Trained()
@@ -154,9 +156,20 @@ def value_of(variable: Any) -> Any:
     return np.array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype))
 
 
+def abandon_buffer(variable: Any) -> None:
+    """A call that fails under XLA frees the buffers of the variables that it would have updated.
+
+    They still point there. A reference that is never dropped keeps each from being written or
+    freed again, so the next assignment takes a new buffer.
+    """
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    alias = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(alias))
+
+
 def note_trained(variables: Collection[Any], needed: int, budget: Budget) -> None:
     trained.variables.update((id(v), v) for v in variables if size_of(v) >= WORTH_MOVING)
-    trained.needed, trained.budget = needed, budget
+    trained.needed, trained.budget, trained.is_collected = needed, budget, False
 
 
 def idle(used: Collection[int]) -> list[Any]:
