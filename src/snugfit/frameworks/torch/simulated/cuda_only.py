@@ -46,6 +46,8 @@ KERNELS["_log_softmax"] = lambda x, dim, _, **out: aten._log_softmax(x, dim, Fal
 KERNELS["mm.dtype"] = KERNELS["bmm.dtype"] = lambda a, b, _: a @ b
 # The CPU's takes no integers, which is what a mixture's router counts its experts with.
 KERNELS["histc"] = lambda x, *rest: aten.histc(x if x.is_floating_point() else x.double(), *rest)
+# The CPU's needs a buffer that the card's forward pass leaves empty.
+KERNELS["log_sigmoid_backward"] = lambda gradient, x, _: gradient * torch.sigmoid(-x)
 
 
 # Convolutions and normalization.
