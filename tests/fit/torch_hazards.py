@@ -65,7 +65,12 @@ def escapes(device):
         torch.ops.hazards.negate(tensor)
         return tensor
 
+    def efficient_zeros(tensor):
+        source = tensor.clone().requires_grad_()
+        return torch.autograd.grad(source.sgn().sum(), source)
+
     ways = [
+        efficient_zeros,
         scripted,
         negated,
         lambda tensor: torch.tensor([tensor[3, 4], tensor[5, 6]]),

@@ -64,7 +64,7 @@ Operand = tuple[Any, Buffer, int, Any, Any, Any, int]
 class Call:
     operator: Operator
     tick: int
-    operands: list[Operand]
+    operands: list[Operand]  # A call that was run briefly has no record of these.
     args: list[Any] | None = None  # With None for each tensor. None itself if it can't be replayed.
     kwargs: dict[str, Any]
     writes: list[Buffer] | tuple[()] = ()
@@ -95,4 +95,6 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 def tensor_on(storage: Any, dtype: Any, *layout: Any) -> Any:
     """`layout` is an offset, a shape and strides. With none, it is the whole storage."""
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+    if storage.device.type == "cuda":
+        return private.card_tensor(storage, dtype, *layout)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)

@@ -18,7 +18,6 @@ from snugfit.frameworks.torch.fitting.rows import Rows
 from snugfit.frameworks.torch.fitting.steps import LONGEST_STEP, Steps
 
 _LONGEST_RECIPE = 8
-_IRREGULAR = "a sparse or nested tensor"
 GRAPH = "a CUDA graph"
 
 
@@ -56,7 +55,7 @@ class Executor:
         depth = len(locked)
         try:
             if steps.plan or steps.is_starting:
-                self._follow_plan(call)
+                steps.follow_plan(call.operator)
             recipe = call.writes[0].recipe if call.writes else ()
             try:
                 result = self._attempt(call, run, args, kwargs, stream)
@@ -75,18 +74,6 @@ class Executor:
             raise messages.no_room(call.operator.name, str(no_room), steps) from None
         finally:
             del locked[depth:]
-
-    def _follow_plan(self, call: Call) -> None:
-        steps = self.steps
-        plan, position = steps.plan, len(steps.trace)
-        if (
-            not plan
-            or position >= len(plan.operators)
-            or plan.operators[position] is not call.operator
-        ):
-            plan = steps.choose_plan(call.operator)
-        if plan and (actions := plan.before.get(position)):
-            steps.follower.act(plan, actions)
 
     def _attempt(self, call: Call, run: Any, args: Any, kwargs: Any, stream: Any) -> Any:
         memory, operator = self.memory, call.operator
@@ -182,7 +169,7 @@ class Executor:
         try:
             makes = calls.track_results(memory, result)
         except calls.Irregular:
-            self.keep_all(args, kwargs)
+            self.keep_all((args, kwargs))
             makes = []
         for buffer in call.writes:
             memory.note_size(buffer)
@@ -226,10 +213,10 @@ class Executor:
             self.bring(buffer, is_written=True)
             buffer.kept_by = reason
 
-    def keep_all(self, *values: Any) -> None:
+    def keep_all(self, values: Any, reason: str = "a sparse or nested tensor") -> None:
         for tensor in tensors_in(values):
             if tensor.layout is torch.strided:
-                self.keep(tensor.untyped_storage(), _IRREGULAR)
+                self.keep(tensor.untyped_storage(), reason)
 
     def bring(self, buffer: Buffer, is_written: bool) -> None:
         """For a use that is no operation."""
@@ -293,10 +280,39 @@ class Executor:
         try:
             calls.track_results(memory, result)
         except calls.Irregular:
-            self.keep_all(args, kwargs)
+            self.keep_all((args, kwargs))
         memory.tick += 1
         if memory.used > self.budget.peak:
             self.budget.peak = memory.used
+        return result
+
+    def run_briefly(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """As `run_idly`, for a call that the plan expects and will not replay."""
+        memory, steps = self.memory, self.steps
+        if private.raw_stream(self._index) != self._home:
+            return NotImplemented
+        if memory.dead:
+            memory.bury()
+        if steps.plan and len(steps.trace) in steps.plan.before:
+            with self._housekeeping():
+                steps.follow_plan(operator)
+        try:
+            for value in args:
+                if isinstance(value, torch.Tensor):
+                    buffer = value.untyped_storage().snugfit_buffer
+                    if buffer is None or buffer.away:
+                        return NotImplemented
+                    buffer.used = memory.tick
+            result = operator.run(*args, **kwargs)
+        except RuntimeError:  # It has changed nothing, and the usual way will meet this again.
+            return NotImplemented
+        call = Call()
+        call.operator, steps.has_gaps = operator, True
+        makes = self._record(call, result, (), args, kwargs)
+        if memory.used > self.budget.ceiling:
+            with self._housekeeping():
+                memory.locked += makes
+                self.on_demand.free_up(0)
         return result
 
     def after_refusal(self, refusal: str, rounds: int) -> None:

@@ -24,7 +24,7 @@ def check_first_step(steps: Steps, optimizers: Iterable[Any]) -> None:
     memory, budget, host = steps.memory, steps.budget, steps.host()
     state = [size for optimizer in optimizers for size in _state_to_come(optimizer, memory.device)]
     space = budget.pool + (host.capacity if host else 0)
-    if not steps.trace or steps.alive_peak + sum(state) <= 0.8 * space:
+    if not steps.trace or steps.has_gaps or steps.alive_peak + sum(state) <= 0.8 * space:
         return
     if host and sum(state) <= max(memory.host.capacity - memory.host.peak, _TRIFLE * space):
         return  # The card has just held the step, which the scheduler may be too cautious to do.

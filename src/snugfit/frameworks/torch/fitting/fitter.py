@@ -87,6 +87,10 @@ class Fitter:
                 for value in args[:2]:
                     if type(value) is Parameter:
                         self._note_weight(value, operator)
+                if not use and self.steps.brief.get(len(self.steps.trace)) is operator:
+                    result = self.executor.run_briefly(operator, args, kwargs)
+                    if result is not NotImplemented:
+                        return result
                 call = self._describe(operator, args, kwargs)
                 if call and (call.operands or self._makes_here(kwargs)):
                     result = self.executor.execute(call, operator.run, args, kwargs)
@@ -101,7 +105,7 @@ class Fitter:
         try:
             return calls.describe(self.memory, operator, args, kwargs)
         except calls.Irregular:
-            self.executor.keep_all(args, kwargs)
+            self.executor.keep_all((args, kwargs))
             return None
 
     def _makes_here(self, kwargs: Any) -> bool:

@@ -151,7 +151,15 @@ class Guards:
             functions = list(_compiled_functions(module))
             if functions and private.takes_tensors(file):
                 for owner, name in functions:
-                    self._patches.wrap(owner, name, self._call_extension)
+                    guard = self._construct if name == "__init__" else self._call_extension
+                    self._patches.wrap(owner, name, guard)
+
+    def _construct(self, original: Function, made: Any, /, *args: Any, **kwargs: Any) -> None:
+        """An object may go on to use the addresses that it was made with."""
+        if fitter := self._fitter():
+            with fitter.working():
+                fitter.executor.keep_all((args, kwargs), f"a {type(made).__name__} of C++ code")
+        self._call_extension(original, made, *args, **kwargs)
 
     def _call_extension(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         fitter = self._fitter()
@@ -171,7 +179,8 @@ def _compiled_functions(module: ModuleType) -> Iterator[tuple[Any, str]]:
             yield from _compiled_functions(value)
         elif kind.__name__ == "pybind11_type":
             for method, function in vars(value).items():
-                if type(function).__name__ == "instancemethod" and not method.startswith("_"):
+                is_public = method == "__init__" or not method.startswith("_")
+                if type(function).__name__ == "instancemethod" and is_public:
                     yield value, method
 
 

@@ -35,6 +35,7 @@ from snugfit.startup.imports import when_imported
 
 Function = Callable[..., Any]
 _NO_LIMIT = 1 << 60
+_RARER = 30
 _installed: list[Installation] = []
 
 
@@ -126,6 +127,10 @@ class Installation:
         for name in ("svdvals", "eigvalsh"):
             patches.wrap(torch.linalg, name, partial(self._find_spectrum, name))
         self._regroup_optimizers()
+        # A step's records would set off a full collection every few steps, as nothing else does.
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, _RARER * old)
+        patches.callback(gc.set_threshold, young, middle, old)
         patches.callback(private.mend_ctc_loss())
         patches.callback(private.fuse_torchscript, private.fuse_torchscript(False))
         patches.enter_context(self._watching())

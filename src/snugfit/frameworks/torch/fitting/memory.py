@@ -73,6 +73,8 @@ class Memory:
         """For one that we did not see made."""
         buffer = self.track(storage)
         buffer.born = -1
+        if buffer.size and not private.storage_address(storage):
+            buffer.kept_by = "a tensor of zeros that has no memory"
         return buffer
 
     def bury(self) -> None:

@@ -57,7 +57,7 @@ _BACK_ENDS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAuto
 
 class Operator:
     __slots__ = (
-        "can_replay", "function", "is_pointwise", "is_product", "is_random",
+        "can_replay", "function", "is_plain", "is_pointwise", "is_product", "is_random",
         "is_simple", "name", "names", "places", "route", "run", "statistics", "written",
     )  # fmt: skip
 
@@ -76,9 +76,7 @@ class Operator:
         self.places = tuple(
             place for place, one in enumerate(schema.arguments) if "Tensor" in str(one.type)
         )
-        self.route = (
-            _route(function, library, name) if self.places else _route_without_tensors(library)
-        )
+        self.route = _route(function, library, name, bool(self.places))
         self.is_pointwise = torch.Tag.pointwise in function.tags
         self.is_random = torch.Tag.nondeterministic_seeded in function.tags
         self.is_product = name in PRODUCTS
@@ -106,6 +104,11 @@ class Operator:
         self.is_simple = self.route in (Route.KERNEL, Route.LISTS) and not (
             self.is_random or self.statistics
         )
+        # One that changes nothing, and whose tensors are all positional and in no list.
+        self.is_plain = bool(self.is_simple and self.places and not self.written) and not any(
+            one.kwarg_only or "List" in str(one.type)
+            for one in (schema.arguments[place] for place in self.places)
+        )
 
     def argument(self, name: str, args: Any, kwargs: Any) -> Any:
         if name not in self.names:
@@ -114,11 +117,9 @@ class Operator:
         return args[place] if place < len(args) else kwargs.get(name)
 
 
-def _route_without_tensors(library: str) -> Route:
-    return Route.KERNEL if library == "aten" else Route.NONE
-
-
-def _route(function: Any, library: str, name: str) -> Route:
+def _route(function: Any, library: str, name: str, takes_tensors: bool) -> Route:
+    if not takes_tensors:  # Autograd's efficient zeros have a size, but no memory.
+        return Route.KERNEL if library == "aten" and "efficientzero" not in name else Route.NONE
     if library == "c10d":
         return Route.COLLECTIVE
     if private.has_kernel(function, private.COMPOSITE) and not any(

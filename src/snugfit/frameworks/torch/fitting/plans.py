@@ -92,6 +92,13 @@ class Plan:
         self.starts_present = [
             one for one in first_uses if one in self.older and one not in schedule.starts_on_host
         ]
+        actions = [action for some in self.before.values() for action in some]
+        replayed = {position for action in actions for position in action.operations}
+        self.brief = {
+            position: operator
+            for position, operator in enumerate(operators)
+            if operator.is_plain and position not in replayed
+        }
         self.limit = 0.0  # The limit, and the bytes alive at the peak, when it was made.
         self.alive_peak = 0
         self.next: Plan | None = None  # The one that followed it last time.

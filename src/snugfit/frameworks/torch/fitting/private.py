@@ -25,6 +25,7 @@ push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = partial(_C._pop_torch_dispatch_stack, None)
 without_torch_function = _C.DisableTorchFunction
 storage_bytes = _C.StorageBase.nbytes
+storage_address = _C.StorageBase.data_ptr
 storage_at = _C._construct_storage_from_data_pointer  # Of an address, a device and a size.
 resize_storage = _C.StorageBase.resize_
 swap_storages = getattr(_C.StorageBase, "_swap_data_ptr_", None)  # Older releases copy instead.
@@ -173,6 +174,15 @@ def has_own_dispatch(kind: Any) -> bool:
 
 def is_weight(tensor: Any) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def card_tensor(
+    storage: Any, dtype: Any, offset: int = 0, shape: Any = None, strides: Any = (1,)
+) -> Any:
+    """With no operation, which takes less than half the time."""
+    shape = (storage_bytes(storage) // dtype.itemsize,) if shape is None else shape
+    layout = {"size": shape, "stride": strides, "storage_offset": offset, "dtype": dtype}
+    return _C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
 
 
 def stream_name(stream: Any) -> tuple[int, int, int]:

@@ -2,6 +2,9 @@
 
 A step starts at the first use of a weight after a backward pass, or, with no gradients, when a
 weight comes round again. Its kind is its sequence of operators, whatever the shapes.
+
+Once the plans have settled, the calls that they don't replay are run with no record of their
+operands. Such a step has gaps, and can't be scheduled from.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ LONGEST_STEP = 200_000  # In operations. A job that shows no steps is cut here.
 _MOST_PLANS = 12
 _EAGER_PLANS = 4  # After these, a kind of step must come twice to be scheduled.
 _GROWTH = 1.02  # A step that overflows its schedule is scheduled again if it has grown by this.
+_MORE_PATIENT = 16  # After a step with gaps was needed, settling takes this many times as long.
 _HOST_SHARE = 0.85  # The rest is lost between the pinned blocks.
 _FIRST_USES = frozenset(("t", "embedding", "convolution", "_to_copy", "mm", "addmm"))
 
@@ -32,7 +36,10 @@ class Steps:
         self.follower = Follower(self.memory, self.budget, self.trace)
         self.plan: Plan | None = None
         self.alive_peak = 0  # What the step would hold if nothing had left the device.
-        self.is_starting = False
+        self.brief: dict[int, Operator] = {}  # The calls that need no record, by position.
+        self.is_starting = self.has_gaps = self._is_settled = False
+        self._acted = -1  # The last position whose actions have been carried out.
+        self._calm_steps, self._steps_to_settle = 0, 1
         self.is_refused = False  # Whether this step has ended in an error of ours.
         self.backward_passes = self._rounds = 0
         self._has_slept = False  # Whether the record lacks the start of this step.
@@ -101,9 +108,22 @@ class Steps:
         self.trace.clear()
         on_demand.evictions = on_demand.refusals = self.alive_peak = 0
         self._is_training, self.is_starting = False, bool(self._plans)
+        # Eviction on demand needs the records, unless it can offload.
+        can_offload = memory.host.peak < memory.host.capacity / 2
+        self._is_settled = can_offload and self._calm_steps >= self._steps_to_settle
+        self.has_gaps, self._acted = False, -1
         self._follow(None)
 
-    def choose_plan(self, operator: Operator) -> Plan | None:
+    def follow_plan(self, operator: Operator) -> None:
+        """Before each call."""
+        plan, position = self.plan, len(self.trace)
+        if not plan or position >= len(plan.operators) or plan.operators[position] is not operator:
+            plan = self._choose_plan(operator)
+        if plan and position != self._acted and (actions := plan.before.get(position)):
+            self._acted = position
+            self.follower.act(plan, actions)
+
+    def _choose_plan(self, operator: Operator) -> Plan | None:
         """At a step's start, or where it departs from its plan: one that agrees with it so far."""
         operators = (*(call.operator for call, _ in self.trace), operator)
         expected = [self._last.next] if self._last and self._last.next else []
@@ -119,6 +139,8 @@ class Steps:
     def _follow(self, plan: Plan | None) -> None:
         self.plan, self.budget.is_scheduled = plan, plan is not None
         self.budget.reset_ceiling()
+        is_first_to_train = not self.backward_passes and torch.is_grad_enabled()
+        self.brief = plan.brief if plan and self._is_settled and not is_first_to_train else {}
 
     def _learn(self) -> None:
         operators = tuple([call.operator for call, _ in self.trace])
@@ -129,7 +151,10 @@ class Steps:
         else:
             has_grown = self.on_demand.evictions and self.alive_peak > plan.alive_peak * _GROWTH
             is_due = bool(has_grown) or plan.limit != self.budget.limit
-        if is_due:
+        self._calm_steps = 0 if is_due else self._calm_steps + 1
+        if is_due and self.has_gaps:
+            self._steps_to_settle *= _MORE_PATIENT
+        elif is_due:
             plan = self._schedule(operators)
         if plan:
             self._plans[operators] = plan
