@@ -21,6 +21,7 @@ class Framework:
 
     def __init__(self):
         self.work, self.log = 0, Allocations()
+        self.cutter = Cutter(self)
 
     @property
     def cost(self):
@@ -32,6 +33,10 @@ class Framework:
     def model(self, size=KIB):
         self.work += 1
         return self.tensor(size)
+
+    def sized_step(self, size):
+        self.cutter.note_input("step", size)
+        return self.model(size)
 
 
 class Tensor:
@@ -45,7 +50,7 @@ class Tensor:
 class Run:
     def __init__(self, script, cut=True):
         framework = Framework()
-        self.cutter = Cutter(framework)
+        self.cutter = framework.cutter
         route_through(self.cutter if cut else Hooks())
         self.names = {"model": framework.model, "tensor": framework.tensor, "seen": framework}
         try:
@@ -224,6 +229,28 @@ def test_gradients_accumulate_beside_the_state_that_the_first_update_makes(loop,
     start = f"period, gradients, state = {period}, None, None\n"
     run = Run(start + loop + indent(dedent(body), "    "))
     assert (run.peak, run.steps < 40) == (10**6 + 10**5 + 10**4, True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "is_sure"),
+    [
+        (300, "KIB * (1 + min(step, 300 - step) // 10)", False),
+        (300, "chance.randint(KIB, 99 * KIB)", True),
+        (10**4, "KIB * chance.randint(1, 9)", True),
+        (10**4, "chance.randint(KIB, 99 * KIB)", False),
+    ],
+)
+def test_steps_that_differ_in_size_are_all_run_or_else_sampled(steps, size, is_sure):
+    script = f"""
+        import random
+        chance, KIB = random.Random(0), 1024
+        for step in range({steps}):
+            kept = seen.sized_step({size})
+    """
+    cut, whole = Run(script), Run(script, cut=False)
+    assert (cut.growth, cut.steps < 600) == (None, True)
+    assert cut.peak == pytest.approx(whole.peak, rel=0.03 if is_sure else 0.1)
+    assert list(cut.cutter.sampling.unsure) == ([] if is_sure else ["train.py:4"])
 
 
 def test_lists_and_counters_end_up_as_long_as_in_a_whole_run():

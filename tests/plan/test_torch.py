@@ -85,8 +85,9 @@ def test_advice_uses_the_scripts_own_batch_size_and_names(plan):
 
         class Experiment:
             def __init__(self):
-                blocks = [nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(8)]
+                blocks = [nn.Sequential(nn.LazyLinear(512), nn.GELU()) for _ in range(8)]
                 self.critic = nn.Sequential(nn.Identity(), nn.Sequential(*blocks)).cuda()
+                self.critic(torch.zeros(16, 512).cuda())
 
             def train(self):
                 optimizer = torch.optim.SGD(self.critic.parameters())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from snugfit.frameworks.loops.lists import MOST_ADDED, Lists
 from snugfit.frameworks.loops.pace import Pace
 from snugfit.frameworks.loops.periodic import Occasions
 from snugfit.frameworks.loops.rewrite import COMPARISONS, Hooks
+from snugfit.frameworks.loops.variety import Sampling
 from snugfit.records.sizes import format_size
 
 _TO_RUN_GROWTH = 100_000  # Growth is run rather than extrapolated while the cost stays under this.
@@ -80,6 +81,7 @@ class Cutter(Hooks):
         self.cut_loops: dict[str, None] = {}
         self.steady_loops: set[str] = set()
         self.occasions = Occasions()
+        self.sampling = Sampling()
         self.stopped: str | None = None
         self._conditions: dict[str, Condition] = {}
         self._growth = Growth(0, "")
@@ -138,6 +140,13 @@ class Cutter(Hooks):
 
     def lose_patience(self, amount: Any) -> Any:
         return 0 if type(amount) is int and self.meter.work and not self._is_aside else amount
+
+    # For the framework.
+
+    def note_input(self, call: Hashable, size: int) -> None:
+        """A model is given an input of this size. `call` tells one place that does from another."""
+        for pace in self.paces:
+            pace.variety.note(call, pace.iteration, size)
 
     # For the paces.
 

@@ -23,6 +23,7 @@ class Mark(NamedTuple):
     iteration: int  # The next one's number.
     blocks: int
     live_bytes: int
+    live_blocks: int
     cost: int
 
 
@@ -42,6 +43,8 @@ def bytes_per_iteration(marks: Sequence[Mark]) -> float | None:
     if len(steps) < IRREGULAR:
         return None
     half = len(levels) // 2
+    if marks[-1].live_blocks <= marks[half].live_blocks and min(steps) < 0:
+        return 0.0  # Nothing piles up, and the batches only differ in size.
     kept = min(levels[-half:]) - min(levels[:half]), max(levels[-half:]) - max(levels[:half])
     return max(0, min(kept)) / (marks[-half].iteration - marks[0].iteration)
 

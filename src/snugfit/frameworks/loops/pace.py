@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from snugfit.frameworks.loops import growth
 from snugfit.frameworks.loops.conditions import Condition, Sighting, is_undecided
 from snugfit.frameworks.loops.growth import Mark
+from snugfit.frameworks.loops.variety import Variety
 
 if TYPE_CHECKING:
     from snugfit.frameworks.loops.cutting import Cutter
@@ -39,6 +40,8 @@ class Pace:
         self.turned: list[Condition] = []  # In this iteration.
         self.held: list[Condition] = []  # Likewise: the periodic ones whose turn it was.
         self.counted: Counter[str] = Counter()  # What the loop has added to each counter.
+        self.variety = Variety(cutter.sampling, place, length)
+        self.has_inner_loop = False  # One that runs a model.
         self._runs_last = runs_last
         self._due: dict[Condition, tuple[int, bool]] = {}  # When each turns, and to what.
         meter = cutter.meter
@@ -54,7 +57,7 @@ class Pace:
         self._grown: tuple[list[Mark], int] | None = None
         self._piled: set[int] = set()
         self._last_marks: list[Mark] = []
-        self._previous = self._mark() if meter.work else Mark(0, 0, 0, 0)
+        self._previous = self._mark() if meter.work else Mark(0, 0, 0, 0, 0)
         cutter.paces.append(self)
 
     @property
@@ -84,6 +87,8 @@ class Pace:
             return self.iteration
         self._work, mark = meter.work, self._mark()
         self._last_marks.append(mark)
+        for outer in self.cutter.paces[: self.cutter.paces.index(self)]:
+            outer.has_inner_loop = True
         if meter.news != self._news:
             self.cutter.forget_outcomes()
         if (meter.news, meter.last_model) != (self._news, self._model):
@@ -95,6 +100,11 @@ class Pace:
             stops.append(self.iteration)
         if self._must_go_on(stops):
             return self.iteration
+        if not self._rate:
+            cost = max(1, mark.cost - self._marks[-2].cost)
+            looks = int(self.is_users and not (self.is_over_data or self.has_inner_loop))
+            sample = self.variety.next_to_run(self.iteration, cost, meter.news, looks)
+            stops += [] if sample is None else [sample]
         if self.length is None and not stops:
             self.cutter.note_unfinished(self, grows=bool(self._rate))
             return None
@@ -131,7 +141,7 @@ class Pace:
     def _mark(self) -> Mark:
         meter = self.cutter.meter
         log = meter.log
-        return Mark(self.iteration, len(log.sizes), log.live_bytes, meter.cost)
+        return Mark(self.iteration, len(log.sizes), log.live_bytes, len(log.live), meter.cost)
 
     def _note_occasions(self, mark: Mark) -> bool:
         """Whether the next iteration must be run."""

@@ -12,6 +12,7 @@ from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -148,7 +149,7 @@ class Follower:
         if model not in self._models:
             self.where.name_modules(unwrapped(model))
             self._models[model] = next(self._numbers) * any(True for _ in model.parameters())
-        if self._models[model]:
+        if self._models[model] and not is_lazy(next(model.parameters())):
             first = private.local_part(next(model.parameters()))
             state = (
                 self.news,
@@ -197,6 +198,8 @@ class Follower:
             if kernels.is_tensor(one) and one.ndim
         ]
         batch = self._batch_size(inputs)
+        if not (self.loaders.lengths_vary or self.is_generating):  # Those get their longest.
+            self.cutter.note_input((users_line(), learns), sum(one.numel() for one in inputs))
         if learns and self.loaders.latest and batch == self.loaders.batch_size:
             seen.training_loaders.add(self.loaders.latest)
             if pace := self.loaders.pace:
@@ -226,6 +229,8 @@ class Follower:
             )
 
     def _describe(self, module: Any, learns: bool) -> None:
+        if any(map(is_lazy, module.parameters())):  # This call gives them their shapes.
+            return
         self._described[module] = learns
         self.seen.models[structure_of(model := unwrapped(module), learns)] = None
         if hasattr(model, "set_use_kernels") and find_spec("kernels"):
@@ -336,4 +341,5 @@ class Follower:
     def _named_tensors(self, model: Any) -> Iterator[tuple[Any, str]]:
         for part in model.modules():
             for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
-                yield tensor, self.where.names.get(id(part), "")
+                if not is_lazy(tensor):
+                    yield tensor, self.where.names.get(id(part), "")

@@ -117,7 +117,8 @@ class Loaders:
             self.is_loading = False
 
     def _fetch(self, fetch: Callable[[Any, Any], Any], fetcher: Any, rows: Any) -> Any:
-        if not (fetcher.auto_collation and isinstance(rows, list) and rows):
+        # A sampler with no batch size makes batches of like lengths, which must stay as they are.
+        if not (fetcher.auto_collation and self.batch_size and isinstance(rows, list) and rows):
             return fetch(fetcher, rows)
         dataset, rows = fetcher.dataset, rows[: self._most_rows]
         is_for_a_model = self._cutter.meter.work and not self._cutter.cuts_nothing
