@@ -1,1 +1,1 @@
-"""Planning Keras 3 models, on each of its backends."""
+"""Planning and fitting Keras 2 and 3, on each back end."""
