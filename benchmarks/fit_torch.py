@@ -194,6 +194,19 @@ def same_bits():
     torch.use_deterministic_algorithms(False)
 
 
+def from_host_ram():
+    """Whether kernels find the right values in a tensor that is too large for the budget."""
+    import torch
+
+    from snugfit.frameworks.torch.fitting.install import turn_on
+
+    table, rows = torch.rand(1 << 20, 64), torch.randint(1 << 20, (999,))
+    torch.cuda.empty_cache()
+    with turn_on(torch.cuda.memory_reserved() + table.nbytes // 2):
+        is_same = torch.equal(table.cuda()[rows.cuda()].cpu(), table[rows])
+    print(f"a tensor in host RAM: {'the same' if is_same else 'OTHER'} values", flush=True)
+
+
 def prepare():
     from snugfit.frameworks.torch.fitting.private import expand_segments
 
@@ -203,6 +216,7 @@ def prepare():
 def on_a_card():
     """The stock runs need a card of 40 GB."""
     prepare()
+    from_host_ram()
     same_bits()
     peers(time.perf_counter)
     curve(time.perf_counter)

@@ -182,6 +182,8 @@ def test_plan_and_fit_are_suggested_only_where_they_work():
     log = full(2, "/t/train.py:train", LINEAR)
     assert "snugfit fit SCRIPT" in said(log)
     assert "snugfit fit -- COMMAND" in said(re.sub(r"(?m)^(?=.)", "[rank1]: ", log))
+    loading = full(2, "/t/chat.py:main", "/v/site-packages/torch/nn/modules/module.py:_apply")
+    assert "snugfit fit SCRIPT" in said(loading)
     assert "snugfit" not in said(log.replace("/t/", "C:\\t\\"))
     assert "snugfit" not in said(log.replace("CUDA out", "HIP out"))
 

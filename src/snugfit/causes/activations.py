@@ -132,6 +132,7 @@ def _for_inference(case: Case, scaling: int) -> list[Fix | None]:
         Fix(chunks, outputs) if executable.has_loop and outputs > _OUTPUT_SHARE * scaling else None,
         Fix(no_grad) if may_record else None,
         smaller,
+        snugfit_fit(case) if incident.framework == "pytorch" else None,
         Fix(f"Run the model in half precision, if it is not: {half}.", None, True)
         if half
         else None,

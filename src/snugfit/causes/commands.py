@@ -2,6 +2,7 @@
 
 from snugfit.causes.case import Case
 from snugfit.records.diagnosis import Fix
+from snugfit.records.heap import Kind
 from snugfit.records.incident import Sign
 
 _PLANNED = ("pytorch", "tensorflow", "jax")
@@ -12,9 +13,10 @@ _OTHER_DEVICES = ("mps", "xpu", "dml", "hbm", "DmlAllocator")
 
 
 def snugfit_fit(case: Case) -> Fix | None:
-    if not _takes(case, _FITTED) or case.trains is False:
+    if not _takes(case, _FITTED):
         return None
-    if case.incident.framework == "tensorflow" and not _runs_as_a_graph(case):
+    is_a_training_step = case.trains is not False and case.purpose is not Kind.WEIGHTS
+    if case.incident.framework != "pytorch" and not (is_a_training_step and _runs_as_a_graph(case)):
         return None
     return Fix(
         f"`snugfit fit {_job(case)}` tries to run it in this memory, and says what it changes."

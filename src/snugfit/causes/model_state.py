@@ -54,7 +54,7 @@ def model_state(case: Case) -> Finding:
             release(case) if hint else None,
             *(_by_phase(case) if by_traceback else by_heap),
             larger_card(case, expected, least) if least > case.asked else None,
-            snugfit_fit(case) if case.purpose is not Kind.WEIGHTS else None,
+            snugfit_fit(case),
         ],
         notes=[
             f"{batch} takes only a small part of the memory."

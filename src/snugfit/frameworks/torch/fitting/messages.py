@@ -191,11 +191,9 @@ def no_room(name: str | None, refusal: str, steps: Steps) -> OutOfRoom:
         if size > budget.pool / 100
     ]
     if memory.host.used + budget.largest > 0.8 * memory.host.capacity:
-        least = memory.used + memory.absent_bytes - memory.host.capacity
         lines.append(
             f"Host RAM is full too, with {format_size(memory.host.used)} offloaded. The job needs "
-            f"more RAM, or more than {format_size(max(least, budget.pool))} on the card. "
-            "`snugfit plan` gives the whole figure."
+            "more RAM or a larger budget, and `snugfit plan` shows how much."
         )
     else:
         lines.append("It needs a larger budget, or a smaller batch.")
