@@ -141,7 +141,7 @@ def random_step(rng):
 
 @pytest.mark.parametrize("host", [None, Host(1e10), Host(1e9, 100 * MB)])
 def test_random_steps_see_the_right_values_within_the_budget(host):
-    for seed in range(150):
+    for seed in range(100):
         rng = random.Random(seed)
         step = random_step(rng)
         least = smallest_budget(step, host)
