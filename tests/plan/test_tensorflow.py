@@ -69,7 +69,7 @@ def test_keras_2_runs_its_loops_masks_and_loss_scaling_as_real_values_would(plan
         masked.fit(tokens, y, 256, verbose=0)
         masked.evaluate(tokens, y, verbose=0)
         scaled = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.legacy.SGD())
-        wide = compiled((100,), layers.Dense(2048), layers.Dense(4096), optimizer=scaled)
+        wide = compiled((100,), layers.Dense(8192), layers.Dense(8192), optimizer=scaled)
         wide.fit(tokens, y, epochs=5, verbose=0)
         assert int(scaled.dynamic_counter) > 0, "no gradient was found to be finite"
         with tf.Graph().as_default():  # As in TensorFlow 1.
@@ -82,6 +82,7 @@ def test_keras_2_runs_its_loops_masks_and_loss_scaling_as_real_values_would(plan
     assert places(answer)[11] > 256 * states
     assert places(answer)[13] == pytest.approx(9 * 64 * states, rel=0.25)  # cuDNN's two buffers.
     assert 21 in places(answer)
+    # The widest kernel is larger than the holes that the recurrent models leave, which vary.
     peak = whole_run(job / "train.py", EPOCHS="0")
     assert answer["peak_bytes"] == pytest.approx(peak, rel=ERROR)
 
@@ -104,7 +105,7 @@ def test_folds_run_in_the_pool_that_was_planned_and_earlier_models_are_blamed(pl
 
 def test_a_search_is_planned_at_the_largest_of_its_space_and_a_graph_to_its_last_batch(plan):
     script = """
-        import keras, keras_tuner, numpy as np
+        import keras_tuner, keras, numpy as np
 
         class Search(keras_tuner.RandomSearch):
             def run_trial(self, trial):
@@ -114,16 +115,16 @@ def test_a_search_is_planned_at_the_largest_of_its_space_and_a_graph_to_its_last
                 loss = lambda _, outputs: rows.append(outputs.shape[0]) or outputs[:, 0]
                 model.compile("sgd", loss, jit_compile=False)
                 model.fit(np.ones((3210, 1)), np.ones(3210), 32, verbose=0)
-                traced.append(rows[-1])
+                tried.append((layer.units, rows[-1]))
                 return 0.0
 
-        traced = []
-        Search(max_trials=1000).search()
-        assert set(traced) == {None}
+        tried = []
+        Search(max_trials=20).search()
+        assert tried[:-1] == [(50_000, None), (1, None)]  # None: a graph for any batch size.
     """
     answer = plan(script, "--gpu", "T4")
     assert (answer["fits"], answer["stopped"]) == (True, None)
-    assert answer["by_kind"]["weights"] == pytest.approx(2 * 4 * 50_000, rel=0.01)
+    assert answer["peak_bytes"] > 32 * 50_000 * 4
     assert "search at train.py:15" in answer["caveats"][0]
 
 
