@@ -27,7 +27,7 @@ def digest(name, device):
     with contextlib.redirect_stdout(sys.stderr):
         tensors = [one.detach().cpu() for one in tensors_in(JOBS[name](device))]
     assert tensors and all(one.isfinite().all() for one in tensors)
-    found = hashlib.sha1(b"".join(one.numpy().tobytes() for one in tensors)).hexdigest()
+    found = hashlib.sha1(b"".join(one.numpy(force=True).tobytes() for one in tensors)).hexdigest()
     del tensors
     gc.collect()
     return found

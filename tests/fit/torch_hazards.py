@@ -71,6 +71,7 @@ def escapes(device):
 
     ways = [
         efficient_zeros,
+        lambda tensor: torch.func.jvp(lambda one: one * start + start, (tensor,), (tensor,)),
         scripted,
         negated,
         lambda tensor: torch.tensor([tensor[3, 4], tensor[5, 6]]),

@@ -39,7 +39,7 @@ class Executor:
         return transfers.at_home() if transfers and not self.is_at_home() else nullcontext()
 
     def execute(self, call: Call, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._home is None or private.raw_stream(self._index) == self._home:
+        if self.is_at_home():
             return self._execute(call, run, args, kwargs, None)
         if self.is_capturing:
             return self._capture(call, run, args, kwargs)
@@ -229,13 +229,13 @@ class Executor:
     def restore(self, buffer: Buffer | None) -> None:
         """As `bring`, but no part of the step's record, which would then depend on the plan."""
         if buffer and buffer.away:
-            with self._housekeeping():
+            with self.housekeeping():
                 self.memory.bring([buffer])
 
     def restore_all(self) -> None:
         memory = self.memory
         limit = self.budget.limit
-        with self._housekeeping():
+        with self.housekeeping():
             self.steps.stop()
             memory.bury()
             memory.locked += memory.present
@@ -256,18 +256,14 @@ class Executor:
         transfers = self.memory.transfers
         if buffer and transfers and not self.is_capturing:
             self.restore(buffer)
-            side = torch.cuda.Stream(
-                stream_id=stream.stream_id,
-                device_index=stream.device_index,
-                device_type=stream.device_type,
-            )
+            side = private.cuda_stream(stream)
             if side != transfers.home:
                 transfers.add_user(buffer, side, writes=False)
 
     def run_idly(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """While the job fits, only its results are noted. NotImplemented if that won't do."""
         memory = self.memory
-        if self._home is not None and private.raw_stream(self._index) != self._home:
+        if not self.is_at_home():
             return NotImplemented
         if memory.dead:
             memory.bury()
@@ -289,12 +285,12 @@ class Executor:
     def run_briefly(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """As `run_idly`, for a call that the plan expects and will not replay."""
         memory, steps = self.memory, self.steps
-        if private.raw_stream(self._index) != self._home:
+        if not self.is_at_home():
             return NotImplemented
         if memory.dead:
             memory.bury()
         if steps.plan and len(steps.trace) in steps.plan.before:
-            with self._housekeeping():
+            with self.housekeeping():
                 steps.follow_plan(operator)
         try:
             for value in args:
@@ -310,33 +306,21 @@ class Executor:
         call.operator, steps.has_gaps = operator, True
         makes = self._record(call, result, (), args, kwargs)
         if memory.used > self.budget.ceiling:
-            with self._housekeeping():
+            with self.housekeeping():
                 memory.locked += makes
                 self.on_demand.free_up(0)
         return result
 
-    def after_refusal(self, refusal: str, rounds: int) -> None:
-        with self._housekeeping():
-            self.on_demand.after_refusal(refusal, 0, rounds)
-
-    def free_up(self, size: int) -> None:
-        if self.memory.used + size > self.budget.ceiling and not self.is_capturing:
-            with self._housekeeping():
-                self.on_demand.free_up(size)
-
-    def end_step(self, is_last: bool = False) -> None:
-        with self._housekeeping():
-            self.steps.end_step(is_last)
-
     def after_backward(self) -> None:
         """A weight that is shared may now be updated out of our sight."""
         self.steps.after_backward()
-        with self._housekeeping():
+        with self.housekeeping():
             for buffer in [one for one in self.memory.present if one.kept_by and one.dependents]:
                 self.memory.recompute_dependents(buffer)
 
     @contextmanager
-    def _housekeeping(self) -> Iterator[None]:
+    def housekeeping(self) -> Iterator[None]:
+        """For moving tensors at any time other than before an operation."""
         depth = len(self.memory.locked)
         try:
             with self.at_home():

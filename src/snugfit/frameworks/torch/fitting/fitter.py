@@ -68,7 +68,8 @@ class Fitter:
         if self.budget.is_idle or self.executor.is_capturing or not isinstance(tensor, Parameter):
             return
         if tensor.device == self.memory.device and self.steps.starts_step(tensor, operator):
-            self.executor.end_step()
+            with self.executor.housekeeping():
+                self.steps.end_step()
 
     def _kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         hidden, log_level = self.hidden, private.log_level
@@ -183,7 +184,9 @@ class Fitter:
                     self.executor.keep(tensor.untyped_storage(), "a send or a receive")
                 elif buffer := self.buffer_of(tensor.untyped_storage()):
                     self.hidden.add(use, buffer)
-            self.executor.free_up(sum(buffer.size for buffer in use.buffers))
+            if not self.executor.is_capturing:
+                with self.executor.housekeeping():
+                    self.on_demand.free_up(sum(buffer.size for buffer in use.buffers))
         result = None
         try:
             result = operator.run(*args, **kwargs)
@@ -233,8 +236,8 @@ class Fitter:
                     return attempt()
             except RuntimeError as error:
                 refusal = self.on_demand.text_of_refusal(error)
-            with self.working():
-                self.executor.after_refusal(refusal, next(rounds))
+            with self.working(), self.executor.housekeeping():
+                self.on_demand.after_refusal(refusal, 0, next(rounds))
 
     def buffer_of(self, storage: Any) -> Buffer | None:
         if storage is None:

@@ -286,8 +286,8 @@ class Installation:
         if self.fitter and self.fitter.steps.is_refused:
             return  # The refusal is the last word.
         if self.fitter:
-            with self.fitter.working():
-                self.fitter.executor.end_step(is_last=True)
+            with self.fitter.working(), self.fitter.executor.housekeeping():
+                self.fitter.steps.end_step(is_last=True)
         elif self._has_worked_on_host:
             self.reporter.say(messages.NEVER_ON_CARD)
         self.reporter.finish()

@@ -73,7 +73,9 @@ class Memory:
         """For one that we did not see made."""
         buffer = self.track(storage)
         buffer.born = -1
-        if buffer.size and not private.storage_address(storage):
+        try:
+            private.storage_address(storage)
+        except RuntimeError:
             buffer.kept_by = "a tensor of zeros that has no memory"
         return buffer
 

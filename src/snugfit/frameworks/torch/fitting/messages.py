@@ -51,10 +51,6 @@ class Outcome:
     peak_bytes: int = 0  # Of the tensors on the device.
     host_bytes: int = 0  # The most RAM that offloaded tensors have taken.
 
-    @property
-    def slowdown(self) -> float:
-        return self.schedule.slowdown if self.schedule else 1.0
-
 
 class Reporter:
     def __init__(self, say: Callable[[str], None]) -> None:

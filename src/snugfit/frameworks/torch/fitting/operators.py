@@ -56,11 +56,6 @@ _BACK_ENDS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAuto
 
 
 class Operator:
-    __slots__ = (
-        "can_replay", "function", "is_plain", "is_pointwise", "is_product", "is_random",
-        "is_simple", "name", "names", "places", "route", "run", "statistics", "written",
-    )  # fmt: skip
-
     def __init__(self, function: Any) -> None:
         if private.is_higher_order(function):
             self.run, self.route = function, Route.HIGHER_ORDER

@@ -190,6 +190,12 @@ def stream_name(stream: Any) -> tuple[int, int, int]:
     return stream.stream_id, stream.device_index, stream.device_type
 
 
+def cuda_stream(stream: Any) -> Any:
+    """An operation is given only the kind of stream that serves any device."""
+    names = "stream_id", "device_index", "device_type"
+    return torch.cuda.Stream(**dict(zip(names, stream_name(stream))))
+
+
 def is_higher_order(function: Any) -> bool:
     return isinstance(function, torch._ops.HigherOrderOperator)
 
