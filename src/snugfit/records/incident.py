@@ -115,10 +115,9 @@ class Frame(NamedTuple):
     @property
     def is_users(self) -> bool:
         path = self.file.replace("\\", "/").lower()
-        parts = ("-packages/", "/lib/python", "<frozen", "<string>", "/torch/", "/keras/")
-        return not any(
-            part in path for part in (*parts, "tensorflow/python", "__autograph", UNNAMED_FILE)
-        )
+        parts = ["-packages/", "/lib/python", "<frozen", "<string>", "/torch/", "/keras/"]
+        parts += ["tensorflow/python", "__autograph", "/snugfit/frameworks/", UNNAMED_FILE]
+        return not any(part in path for part in parts)
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}:{self.line}"
