@@ -79,6 +79,11 @@ def last_refused_bytes() -> int:
     return ctypes.c_int64.in_dll(library.functions(), "snugfit_last_refused").value
 
 
+def report_pool_limit(limit: int) -> None:
+    """The most that TensorFlow's allocators say they may hold, however much they really may."""
+    ctypes.c_int64.in_dll(library.functions(), "snugfit_reported_limit").value = limit
+
+
 def report_free(memory: int) -> float:
     """Of unlimited cards. Their total stays, as XLA compiles for it. Gives the ratio of the two."""
     state = library.state()

@@ -30,16 +30,22 @@ class Target:
         return pool_limit(self.card, framework, self.free_bytes)
 
     def limit_of(self, trace: JobTrace) -> int | None:
+        caps = trace.memory_fraction, trace.memory_limit
+        return self.capped_limit(trace.framework, *caps, trace.outside_bytes)
+
+    def capped_limit(
+        self, framework: str, fraction: float | None, cap: int | None, outside_bytes: int = 0
+    ) -> int | None:
         """The pool's limit, which the job may have capped further itself."""
         card = self.card
         whole = card.total_bytes if card else self.memory
-        limit = self.limit(trace.framework)
+        limit = self.limit(framework)
         if card and limit:
-            limit = max(1, limit - trace.outside_bytes)
-        if trace.memory_fraction and whole:
+            limit = max(1, limit - outside_bytes)
+        if fraction and whole:
             # A fraction replaces the framework's default share. PyTorch's default is all there is.
-            limit = min(int(whole * trace.memory_fraction), self.limit("pytorch") or whole)
-        return min((size for size in (limit, trace.memory_limit) if size is not None), default=None)
+            limit = min(int(whole * fraction), self.limit("pytorch") or whole)
+        return min((size for size in (limit, cap) if size is not None), default=None)
 
     def allocator(self, framework: str, growth: bool = False) -> Allocator:
         if framework == "pytorch" and self.device == "gpu":

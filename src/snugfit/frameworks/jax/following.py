@@ -24,6 +24,7 @@ from snugfit.records.trace import Allocator
 from snugfit.simulator import inside
 
 _OTHER_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR={} was left out: this is the usual pool's figure."
+_RECOMPUTES = "XLA recomputes tensors to get closer to this limit, which slows each step."
 _SLOT = re.compile(r"(^|/)(opt\w*|mu|nu|trace|momentum)(/|$)")
 
 
@@ -50,8 +51,10 @@ def _open_card(recording: Recording, begun: list[bool], open_backends: Callable[
         pool.caveats[_OTHER_ALLOCATOR.format(other)] = None
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     session = recording.session
-    fraction = inside.report_free(most_recorded(session.target, bool(session.remedies)))
-    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+    memory = most_recorded(session.target, bool(session.remedies))
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(inside.report_free(memory))
+    if limit := session.target.capped_limit("jax", pool.fraction, None):
+        private.compile_for(limit, memory, lambda: pool.caveats.setdefault(_RECOMPUTES))
     buffers.start_dumping()
     backends = open_backends()
     recording.profiler = private.Profiler()

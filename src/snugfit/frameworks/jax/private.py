@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest.mock import patch
 
 import jax
-from jax._src import xla_bridge
+from jax._src import compiler, xla_bridge
 from jax._src.lib import _profiler
 
+from snugfit.frameworks.wrapping import wrap
 from snugfit.frameworks.xla.recording import ALLOCATION, DEALLOCATION, MARK, Event
 
 OPEN_BACKENDS = xla_bridge, "backends"
 _WANTED = ALLOCATION, DEALLOCATION, MARK
+_SLOP, _USUAL_SLOP = "xla_gpu_memory_limit_slop_factor", 95  # Percent of the pool.
+
+
+def compile_for(limit: int, pool: int, on_recompute: Callable[[], object]) -> None:
+    """XLA recomputes tensors to stay within a share of its `pool`, which stands for `limit`.
+
+    The share is in whole percents, so it is lowered only for a program that is too large.
+    """
+
+    def compile_(run: Callable[..., Any], *args: Any) -> Any:
+        executable = run(*args)
+        sizes, (*_, options, _) = executable.get_compiled_memory_stats(), args
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        allowed = (limit - held) * _USUAL_SLOP
+        if not 0 < allowed < 100 * sizes.temp_size_in_bytes:
+            return executable
+        on_recompute()
+        share = max(1, allowed // (pool - held))
+        options.env_option_overrides = [*options.env_option_overrides, (_SLOP, share)]
+        return run(*args)
+
+    wrap(compiler, "backend_compile_and_load", compile_)
 
 
 class Profiler:

@@ -10,6 +10,7 @@ from snugfit.frameworks.xla.recording import Pool
 from snugfit.frameworks.xla.unlimited import most_recorded
 from snugfit.records.sizes import MIB
 from snugfit.records.trace import Allocator
+from snugfit.simulator import inside
 from snugfit.sizing.target import Target
 
 _OTHER_ALLOCATOR = (
@@ -55,5 +56,7 @@ class PoolSettings:
         if reserve and self._target.card and not pool.limit:  # It overrides the fraction.
             pool.fraction = 1.0
             pool.limit = max(1, (self._target.limit("pytorch") or 0) - int(reserve) * MIB)
+        limit = self._target.capped_limit("tensorflow", pool.fraction, pool.limit)
+        inside.report_pool_limit(limit or 0)
         if other and other != "memory_guard":
             pool.caveats[_OTHER_ALLOCATOR.format(other)] = None

@@ -337,3 +337,20 @@ int64_t snugfit_last_refused;
     }
 CLEARING(_ZN3tsl12BFCAllocator11AllocateRawEmmRKNS_20AllocationAttributesE)
 CLEARING(_ZN10tensorflow12BFCAllocator11AllocateRawEmmRKNS_20AllocationAttributesE)
+
+/* A device's memory limit is read from its allocator's statistics, and Grappler swaps tensors to the
+ * host to stay within it. A pool that is really larger must report the limit that it stands for. */
+typedef struct { int64_t allocations, in_use, peak, largest, limit; } Statistics; /* Its first fields. */
+int64_t snugfit_reported_limit;
+#define REPORTING(GET_STATS) \
+    void *GET_STATS(void *result, void *allocator) { \
+        static __typeof__(GET_STATS) *real; \
+        if (!real) real = real_dlsym(loaded_library("libtensorflow_framework.so.2"), __func__); \
+        Statistics *statistics = real(result, allocator); \
+        if (snugfit_reported_limit) statistics->limit = least(statistics->limit, snugfit_reported_limit); \
+        return statistics; \
+    }
+#ifdef __x86_64__ /* There a large result's address is the first argument. */
+REPORTING(_ZN3tsl12BFCAllocator8GetStatsEv)
+REPORTING(_ZN10tensorflow12BFCAllocator8GetStatsEv)
+#endif
