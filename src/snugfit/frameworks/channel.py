@@ -30,9 +30,9 @@ class Request(NamedTuple):
     simulated: bool
     cards: int = 1
     remedies: tuple[Remedy, ...] = ()
-    in_full: bool = (
-        False  # Whether loops run to their ends, as the script failed when they were cut.
-    )
+    # Whether loops run to their ends, as the script failed when they were cut.
+    in_full: bool = False
+    recorded_pool: int | None = None  # Where an earlier start found the size that it must have.
 
 
 class Ended(NamedTuple):

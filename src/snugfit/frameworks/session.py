@@ -29,7 +29,8 @@ class Session:
     def __init__(self) -> None:
         self._folder = Path(os.environ[channel.FOLDER])
         request: Request = pickle.loads((self._folder / channel.REQUEST).read_bytes())
-        self.target, self.simulated, self.cards, self._remedies, self.in_full = request
+        self.target, self.simulated, self.cards, self._remedies, self.in_full, *_ = request
+        self.recorded_pool = request.recorded_pool
         self.on_take_over: list[Callable[[], None]] = []
         self.before_copies: list[Callable[[], object]] = []  # What each would otherwise repeat.
         self._finishers: list[Callable[[str | None], Job | None]] = []
@@ -82,7 +83,7 @@ class Session:
         return self.rank
 
     def restart(self, **changes: Any) -> NoReturn:
-        """The job needs `simulated=False`, `in_full=True` or another number of `cards`."""
+        """With these fields of the `Request` changed."""
         self._say(Restart(changes))
         self._exit()
 

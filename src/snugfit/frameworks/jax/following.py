@@ -51,15 +51,23 @@ def _open_card(recording: Recording, begun: list[bool], open_backends: Callable[
         pool.caveats[_OTHER_ALLOCATOR.format(other)] = None
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     session = recording.session
-    memory = most_recorded(session.target, bool(session.remedies))
+    memory = session.recorded_pool or most_recorded(session.target, bool(session.remedies))
     os.environ["XLA_CLIENT_MEM_FRACTION"] = str(inside.report_free(memory))
     if limit := session.target.capped_limit("jax", pool.fraction, None):
-        private.compile_for(limit, memory, lambda: pool.caveats.setdefault(_RECOMPUTES))
+        private.compile_for(limit, memory, functools.partial(_note_recomputing, recording))
     buffers.start_dumping()
     backends = open_backends()
     recording.profiler = private.Profiler()
     route_through(recording.cutter)
     return backends
+
+
+def _note_recomputing(recording: Recording, exact_pool: int) -> None:
+    """How far XLA gets depends on its exact limit, and a lower one can make it do worse."""
+    session = recording.session
+    if not (session.recorded_pool or session.remedies):
+        session.restart(recorded_pool=exact_pool)
+    recording.pool.caveats[_RECOMPUTES] = None
 
 
 def _transform(

@@ -19,10 +19,10 @@ _WANTED = ALLOCATION, DEALLOCATION, MARK
 _SLOP, _USUAL_SLOP = "xla_gpu_memory_limit_slop_factor", 95  # Percent of the pool.
 
 
-def compile_for(limit: int, pool: int, on_recompute: Callable[[], object]) -> None:
+def compile_for(limit: int, pool: int, on_recompute: Callable[[int], None]) -> None:
     """XLA recomputes tensors to stay within a share of its `pool`, which stands for `limit`.
 
-    The share is in whole percents, so it is lowered only for a program that is too large.
+    The share is in whole percents, so `on_recompute` is told the pool that would make it exact.
     """
 
     def compile_(run: Callable[..., Any], *args: Any) -> Any:
@@ -32,8 +32,8 @@ def compile_for(limit: int, pool: int, on_recompute: Callable[[], object]) -> No
         allowed = (limit - held) * _USUAL_SLOP
         if not 0 < allowed < 100 * sizes.temp_size_in_bytes:
             return executable
-        on_recompute()
-        share = max(1, allowed // (pool - held))
+        share = max(1, round(allowed / (pool - held)))
+        on_recompute(held + allowed // share)
         options.env_option_overrides = [*options.env_option_overrides, (_SLOP, share)]
         return run(*args)
 
