@@ -53,6 +53,17 @@ def test_a_flax_loop_gets_real_indices_and_the_peak_of_a_whole_run(plan, job):
     assert whole_run(job / "train.py", answer["required_bytes"])
 
 
+def test_a_loop_whose_steps_differ_in_size_is_sampled(plan):
+    script = """
+        import jax, numpy as np
+
+        step = jax.jit(lambda x: x @ x.T)
+        for number in range(1000):
+            step(np.ones((4096 if 400 < number < 700 else 256, 8), "float32"))
+    """
+    assert plan(script, "--gpu", "T4")["peak_bytes"] > 4 * 4096**2
+
+
 def test_keras_on_jax_keeps_to_the_fraction_that_the_script_sets(plan):
     script = """
         import os

@@ -8,6 +8,11 @@ _TO_LOOK = 6_000  # The cost to spend on looking for variety, in a loop that has
 _MOST_LOOKS, _LOOKS_AT_A_TREND = 3, 7
 _TO_SAMPLE = 100_000  # For all of a job's loops whose sizes go up and down.
 _TIMES_AT_A_CAP = 3  # A largest size that comes up so often is taken for a limit.
+_BEYOND_A_SAMPLE = 0.25
+_UNSURE = (
+    "Steps differ in size in the loop at {}, and only some were run. "
+    "The range allows {:.0%} for a larger one."
+)
 
 
 class Sampling:
@@ -17,6 +22,13 @@ class Sampling:
         self.to_spend = _TO_SAMPLE
         self.begun: set[Hashable] = set()  # Each loop is sampled once in each phase of the job.
         self.unsure: dict[str, None] = {}  # The loops that may have a larger step than was seen.
+
+    @property
+    def caveats(self) -> list[str]:
+        return [_UNSURE.format(", ".join(self.unsure), _BEYOND_A_SAMPLE)] * bool(self.unsure)
+
+    def uncounted_bytes(self, peak: int) -> int:
+        return int(_BEYOND_A_SAMPLE * peak) * bool(self.unsure)
 
 
 class Variety:

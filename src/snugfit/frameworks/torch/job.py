@@ -38,11 +38,6 @@ _UNCOUNTED = (
     "It selects from a large tensor by its values, which are not known. "
     "The range allows {} for selecting all of it."
 )
-_BEYOND_A_SAMPLE = 0.25
-_UNSURE = (
-    "Steps differ in size in the loop at {}, and only some were run. "
-    "The range allows {:.0%} for a larger one."
-)
 _TEMPORARY = (Kind.ACTIVATIONS, Kind.WORKSPACE)
 
 
@@ -151,8 +146,7 @@ def finish(follower: Follower, stopped: str | None) -> TorchJob | None:
     caveats = {**seen.caveats, **follower.loaders.caveats}
     if places := ", ".join(cutter.cut_loops):
         caveats[f"Iterations that repeat were skipped, in the loops at {places}."] = None
-    if places := ", ".join(cutter.sampling.unsure):
-        caveats[_UNSURE.format(places, _BEYOND_A_SAMPLE)] = None
+    caveats.update(dict.fromkeys(cutter.sampling.caveats))
     trace = JobTrace(
         orders=[log.trace()],
         calls=[(call, end) for (call, _), end in zip(starts, ends)],
@@ -162,7 +156,7 @@ def finish(follower: Follower, stopped: str | None) -> TorchJob | None:
         dialect="torch2",
         error=_ERROR_OF_EXTRAPOLATION * bool(growth)
         + _ERROR_OF_SHUFFLING * follower.loaders.lengths_vary,
-        uncounted_bytes=int(_BEYOND_A_SAMPLE * log.peak_bytes) * bool(cutter.sampling.unsure),
+        uncounted_bytes=cutter.sampling.uncounted_bytes(log.peak_bytes),
         margin_bytes=seen.margin_bytes,
         outside_bytes=cards.outside_bytes(session.target.card),
         place=cards.place(session),

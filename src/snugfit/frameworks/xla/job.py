@@ -92,7 +92,7 @@ class RecordedJob:
             error=_ERROR + _ERROR_OF_EXTRAPOLATION * bool(growth),
             margin_bytes=_largest_variable(recording)
             if framework == "jax"
-            else _margin_for_order(self._blocks),
+            else _margin_for_order(self._blocks, trace),
             modelled_bytes=inside.workspace_error_bytes(),
             outside_bytes=communicator_bytes(card, self._blocks.cards) if card else 0,
             memory_fraction=pool.fraction,
@@ -103,7 +103,8 @@ class RecordedJob:
             unfaithful=f"it calls {', '.join(unknown[:3])}, which the simulated GPU lacks"
             if unknown
             else None,
-            caveats=(*pool.caveats, *[skipped] * bool(cutter.cut_loops)),
+            caveats=(*pool.caveats, *[skipped] * bool(cutter.cut_loops), *cutter.sampling.caveats),
+            uncounted_bytes=cutter.sampling.uncounted_bytes(log.peak_bytes),
         )
 
     def state(self) -> State:
@@ -144,9 +145,9 @@ class RecordedJob:
         if _needing_a_run(remedies) != _needing_a_run(self._recording.session.remedies):
             raise NeedsNewRun
         stock, blocks = self._stock, self._blocks
-        if what_if.budget_in(remedies):  # It takes a growing pool in one piece.
+        if what_if.budget_in(remedies):  # It has its own margin, and takes its pool in one piece.
             whole = replace(stock.allocator, growth=False)
-            stock = replace(stock, allocator=whole, fitted=what_if.cost())
+            stock = replace(stock, margin_bytes=0, allocator=whole, fitted=what_if.cost())
         [trace] = stock.orders
         size, batch = catalogue.batch_size_in(remedies), self.state().batch_size
         is_resized = bool(size and batch and size != batch)
@@ -158,6 +159,10 @@ class RecordedJob:
         trace = replace(trace, sizes=sizes)
         if catalogue.FREEING in remedies:
             trace = replace(trace, events=_freed_early(trace.events, self._earlier_models()))
+        if is_resized and stock.margin_bytes and self._framework != "jax":
+            stock = replace(stock, margin_bytes=_margin_for_order(blocks, trace))
+        if size and batch and size < batch:  # cuDNN's workspaces shrink too, and so their error.
+            stock = replace(stock, modelled_bytes=stock.modelled_bytes * size // batch)
         error = stock.error + _ERROR_OF_EXTRAPOLATION * is_resized
         if self._others:  # Only the first card's blocks are told apart.
             fullest = max(self._others, key=lambda other: max(other.levels()))
@@ -192,14 +197,16 @@ def _largest_variable(recording: Recording) -> int:
     return max((one.size for one in recording.variables), default=0)
 
 
-def _margin_for_order(blocks: Attribution) -> int:
+def _margin_for_order(blocks: Attribution, trace: Trace) -> int:
     """In another run TensorFlow may order a graph otherwise, and hold two more tensors at once."""
+    most = int(_MOST_FOR_ORDER * max(trace.levels(), default=0))
     sizes = (
         size
-        for size, owner in zip(blocks.log.sizes, blocks.owners)
-        if owner.kind is Kind.ACTIVATIONS and size not in blocks.compiled
+        for size, recorded, owner in zip(trace.sizes, blocks.log.sizes, blocks.owners)
+        if owner.kind is Kind.ACTIVATIONS and recorded not in blocks.compiled and size <= most
     )
-    return min(2 * max(sizes, default=0), int(_MOST_FOR_ORDER * blocks.log.peak_bytes))
+    largest = max(sizes, default=0)
+    return 2 * largest if 2 * largest <= most else largest
 
 
 def _spans(recording: Recording, events: int) -> list[tuple[Call, int]]:

@@ -27,6 +27,7 @@ COPY_TO_THE_CARD = "_EagerConst"  # TensorFlow's operation.
 _A_CARDS_POOL = re.compile(r"GPU_\d+_bfc")
 _MOST_COST = 3_000_000  # In the units by which loops are cut: about one allocation each.
 _COST_OF_A_STEP, _COST_OF_READING = 100, 400  # The profiler is started again each time.
+_COST_OF_COMPILING = 10_000  # Of a step, for inputs of a new size.
 _STEPS_OFF_THE_CARD = 2
 
 
@@ -95,6 +96,7 @@ class Recording:
         self._line: str | None = None
         self._scope = ""
         self._by_identity: dict[int, Variable] = {}
+        self._input_sizes: dict[tuple[str, str | None], set[int]] = defaultdict(set)
         self._garbage = LateCollector()
 
     @property
@@ -168,6 +170,11 @@ class Recording:
             step.input_sizes = frozenset(size for size, _ in sized)
             batch_size = batch_size or (sized[-1][1] if sized else None)
             step.call = replace(step.call, batch_size=batch_size)
+            if size := sum(size for size, _ in sized):
+                seen = self._input_sizes[call := (step.call.name, step.call.place)]
+                self.extra_cost += _COST_OF_COMPILING * bool(seen and size not in seen)
+                seen.add(size)
+                self.cutter.note_input(call, size)
 
     def note_variable(self, holder: Any, owner: Owner, size: int) -> None:
         """Just after it has got its memory. `holder` is the framework's object for it, if any."""
