@@ -20,6 +20,7 @@ _MOST_STOPPED = 0.25  # Of a step's time. A tighter schedule costs time too.
 _GIVE = 1.1
 # Left outside the pool once the card has been full, for libraries that allocate for themselves.
 _OUTSIDE_SHARE, _OUTSIDE_MOST = 0.02, 256 * MIB
+_OUTSIDE_LEAST = 8 * MIB  # Less would help no library, and could cost a small pool a whole page.
 _SMALLEST_SHARE = 1 << 14  # A tensor of less than the pool over this is not worth moving.
 
 
@@ -100,7 +101,8 @@ class CardBudget(Budget):
         if self.limit < float("inf") and usable >= self.pool:
             return
         if usable < min(self._cap, int(self._jobs_fraction * self._total)):
-            usable -= min(int(usable * _OUTSIDE_SHARE), _OUTSIDE_MOST)
+            outside = min(int(usable * _OUTSIDE_SHARE), _OUTSIDE_MOST)
+            usable -= outside if outside >= _OUTSIDE_LEAST else 0
             self._cap_pool(usable)
         self.pool = usable
         unseen = max(torch.cuda.memory_allocated(self.device) - used, 0)
