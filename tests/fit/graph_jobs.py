@@ -101,9 +101,9 @@ def recurrent():
 def shallow(*between):
     """Recomputing can't help: each of its few activations is a large part of the peak."""
     stack = [layers.Dense(512, "tanh"), *between, layers.Dense(64), layers.Dropout(0.2)]
-    stack += [layers.GaussianNoise(0.1), layers.Dense(1)]
+    stack += [layers.Lambda(lambda x: x + keras.backend.random_normal((64,))), layers.Dense(1)]
     x, y = data(9000, 8), data(9000, 1)
-    model, train = fitting(stack, optimizers.SGD(0.01), x, y, 4000)
+    model, train = fitting(stack, optimizers.SGD(0.01, 0.9), x, y, 4000)
     return model, partial(train, validation_data=(x, y))
 
 

@@ -38,6 +38,7 @@ APART = {
     "slices": lambda x: x[..., 1:3] + x[:, ::-1, :, :2] + tf.slice(x, [0] * 4, [-1, -1, -1, 2]),
     "joins": lambda x: tf.stack(tf.split(tf.concat([x, x**2], -1), 2, 1), -1),
     "pads": lambda x: tf.transpose(tf.pad(x, [[0, 0], [1, 0], [0, 2], [0, 0]]), (0, 3, 1, 2)),
+    "indexes": lambda x: (y := tf.transpose(x, (2, 0, 3, 1)))[0] * y[1] + sum(tf.unstack(y)),
     "moments": lambda x: tf.nn.batch_normalization(x, *tf.nn.moments(x, (0, 1)), ROW, ROW, 1e-3),
     "fused": lambda x: normalized(x, exponential_avg_factor=0.1),
     "frozen": lambda x: normalized(x, is_training=False),
@@ -49,6 +50,7 @@ ACROSS = {
     "reverses": lambda x: x[::-1] + x[None][0] + tf.transpose(x) + x[..., ::-1, :, :, :] + x[0],
     "shifts": lambda x: tf.pad(x[1:], [[1, 0], [0, 0], [0, 0], [0, 0]]) + tf.cumsum(x),
     "restacks": lambda x: tf.stack(tf.unstack(x, axis=1)) + tf.concat(tf.split(x, 2)[::-1], 0),
+    "transposes": lambda x: tf.transpose(tf.nn.softmax(tf.transpose(x))) + tf.transpose(x)[..., 0],
     "tiles": lambda x: tf.tile(x, (2, 1, 1, 1)) - tf.reduce_max(x, 0),
     "masks": lambda x: tf.boolean_mask(flat(x), flat(x)[:, 0] > 0) * ROW,
 }

@@ -18,18 +18,33 @@ import tensorflow as tf
 [card] = tf.config.list_physical_devices("GPU")
 tf.config.set_logical_device_configuration(card, [tf.config.LogicalDeviceConfiguration(256)])
 """
-# The three weights take 111 MiB, and Adam's state twice as much.
+# The three weights take 108 MiB, and Adam's state twice as much. They are made on the first call.
 LARGE_WEIGHTS = """
-stack = [keras.Input((4,), dtype="int32"), layers.Embedding(6000, 2048), layers.Conv1D(640, 3)]
-model = keras.Sequential([*stack, layers.Flatten(), layers.Dense(10000), layers.Dense(1)])
-model.compile("adam", "mse", jit_compile=JIT)
+table = layers.Embedding(10000, 1024, embeddings_regularizer="l2")
+stack = [table, layers.Conv1D(2000, 4), layers.Flatten()]
+model = keras.Sequential([*stack, layers.Dense(5000), layers.Dense(1)])
+model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
 model.fit(np.ones((16, 4), "int32"), np.ones(16), batch_size=8, verbose=0)
-print({slot.value.device[-5:] for slot in model.optimizer.variables})
+print(*(slot.path for slot in model.optimizer.variables if "CPU" in slot.value.device))
+del table, stack
+"""
+SHALLOW = """
+model = keras.Sequential([keras.Input((8,)), layers.Dense(2048, "tanh"), layers.Dense(64)])
+model.compile("sgd", lambda _, y: tf.reduce_logsumexp(tf.reduce_mean(y, 1)))
+model.fit(np.ones((40000, 8)), np.ones(40000), batch_size=40000, verbose=0)
+assert model.jit_compile
+"""
+ONLY_IN_16_BITS = """
+model = keras.Sequential([keras.Input((8,)), layers.Dense(1024), layers.Dropout(0.1)])
+model.add(layers.Lambda(lambda x: tf.cumsum(x)))
+model.compile("sgd", lambda _, y: tf.reduce_mean(y), jit_compile=False)
+model.fit(np.ones((24000, 8)), np.ones(24000), batch_size=24000, verbose=0)
+assert not model.jit_compile
 """
 NORMALISED = """
 blocks = [(layers.Dense(256, "tanh"), layers.BatchNormalization()) for _ in range(5)]
 model = keras.Sequential([keras.Input((8,)), *sum(blocks, ()), layers.Dense(1)])
-model.compile("sgd", "mse", jit_compile=JIT)
+model.compile("sgd", "mse", jit_compile=False)
 model.fit(np.ones((40000, 8)), np.ones(40000), batch_size=20000, verbose=0)
 """
 FOLDS = """
@@ -44,11 +59,12 @@ print(histories[0].model.predict(np.ones((8, 3000)), verbose=0).shape)
 
 @pytest.fixture
 def fit(tmp_path):
-    def run(script, *options, **environment):
+    def run(script, *options, allow=None, **environment):
         (tmp_path / "train.py").write_text(START + script)
         card = sys.executable, "-m", "snugfit.simulator", "--gpu", "T4", *options
+        allowed = ("--allow", allow) if allow else ()
         done = subprocess.run(
-            [*card, "--", sys.executable, "-m", "snugfit", "fit", "train.py"],
+            [*card, "--", sys.executable, "-m", "snugfit", "fit", *allowed, "train.py"],
             env=os.environ | environment,
             cwd=tmp_path,
             capture_output=True,
@@ -61,14 +77,16 @@ def fit(tmp_path):
     return run
 
 
-def test_the_optimizers_state_that_does_not_fit_stays_on_the_host(fit):
-    done = fit(CAPPED + LARGE_WEIGHTS.replace("JIT", "True"))
+def test_under_xla_state_stays_on_the_host_and_a_batch_is_split_and_an_old_card_gets_float16(fit):
+    done = fit(CAPPED + LARGE_WEIGHTS + SHALLOW + ONLY_IN_16_BITS, allow="mixed-precision")
     assert "optimizer state is offloaded to host memory" in done.stderr
-    assert "CPU:0" in done.stdout
+    assert all(layer in done.stdout for layer in ("embedding", "conv1d", "dense"))
+    assert re.search(r"MiB:\n(  - var.*\n)?  - .*operations run on micro-batches", done.stderr)
+    assert "layers compute in float16" in done.stderr
 
 
 def test_a_plan_shows_fit_where_it_works(fit, cli, tmp_path):
-    assert "recomputed or offloaded" in fit(CAPPED + NORMALISED.replace("JIT", "False")).stderr
+    assert "recomputed or offloaded" in fit(CAPPED + NORMALISED).stderr
     plan = json.loads(cli("plan", "--json", "--gpu", "T4", "train.py", cwd=tmp_path).stdout)
     assert plan["fits"] is False
     [what_if] = [one for one in plan["what_ifs"] if re.match("snugfit fit", one["code"])]
@@ -83,5 +101,5 @@ def test_earlier_folds_step_aside_on_jax(fit):
 
 
 def test_keras_on_pytorch_is_fitted_as_any_pytorch_job_is(fit):
-    done = fit(NORMALISED.replace("JIT", "False"), "--memory", "300MiB", KERAS_BACKEND="torch")
+    done = fit(NORMALISED, "--memory", "300MiB", KERAS_BACKEND="torch")
     assert "offloaded" in done.stderr

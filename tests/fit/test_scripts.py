@@ -103,6 +103,7 @@ model = pair.inner
 with tf.GradientTape() as tape:
     total = tf.reduce_sum(model(tf.ones((1, 4))))
 tape.gradient(total, model.trainable_weights)
+tf.compat.v1.Session().close()
 """
 NORMALISED = """
 hidden = [one for _ in range(4) for one in (layers.Dense(256), layers.BatchNormalization())]
@@ -201,6 +202,7 @@ def test_a_step_that_fits_and_an_eager_one_run_unchanged_and_say_why(trained):
     said = trained("small", 200, tolerance=0).stderr
     assert "that it may use, so it runs unchanged" in said
     assert "runs eagerly" in said
+    assert "session runs unchanged" in said
 
 
 def test_a_step_that_runs_out_all_the_same_is_repeated_once(trained):

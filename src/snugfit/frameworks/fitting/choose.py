@@ -10,6 +10,7 @@ from snugfit.frameworks.fitting.requirement import Requirement
 from snugfit.records.job import JobTrace, Remedy
 
 Remedies = tuple[Remedy, ...]
+_COMFORTABLE = 0.9  # Of the limit. A remedy that keeps a step under this is not needless.
 _MOST_SIZED = 4  # Finding the pool that a trace needs takes many replays.
 
 
@@ -85,7 +86,9 @@ def _without_needless(step: Step, choice: Choice, limit: int) -> Choice:
     """The last remedy is what made it fit. Each of the others has to earn its place."""
     for remedy in choice.remedies[:-1]:
         fewer = tuple(one for one in choice.remedies if one is not remedy)
-        if (found := first_to_fit(step, [fewer], limit)) and found.fits:
+        found = first_to_fit(step, [fewer], limit)
+        most = max(least(choice.requirement), _COMFORTABLE * limit)
+        if found and found.fits and least(found.requirement) <= most:
             choice = found
     return choice
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -18,12 +18,17 @@ from snugfit.frameworks.tensorflow.fitting import block_loop, private
 from snugfit.frameworks.tensorflow.fitting.placement import Placement, take_pool_whole
 from snugfit.frameworks.tensorflow.fitting.rewrite import data_shapes, traced
 from snugfit.frameworks.tensorflow.fitting.step import GraphStep
+from snugfit.frameworks.wrapping import wrap
 from snugfit.records.fit_request import Request
 
 EAGER = (
     "A training step runs eagerly, so it runs unchanged: TensorFlow makes each operation only as "
     "the script reaches it, which leaves no graph to plan or rewrite. To have it fitted, put the "
     "step in a @tf.function, or compile the model without run_eagerly."
+)
+_SESSION = (
+    "What runs in a TensorFlow 1 session runs unchanged, since `fit` rewrites only a tf.function. "
+    "To have a Keras model fitted, remove disable_eager_execution() or disable_v2_behavior()."
 )
 _installed: list[Placement] = []
 _patches = ExitStack()  # They stay for the life of the process.
@@ -52,7 +57,7 @@ def install(request: Request) -> None:
             lambda: take_pool_whole(budget) if budget.target.device == "cpu" else None
         )
     private.intercept_all(partial(call, placement))
-    _notice_eager_steps(budget)
+    _notice_other_steps(budget)
 
 
 def call(placement: Placement, concrete: Any, arguments: list[Any]) -> Any:
@@ -87,13 +92,15 @@ def _runner(placement: Placement, concrete: Any) -> Runner | None:
     return Runner(budget, name, planning, step.call_unchanged)
 
 
-def _notice_eager_steps(budget: Budget) -> None:
-    gradient: Callable[..., Any] = tf.GradientTape.gradient
-
-    @wraps(gradient)
-    def noticing(*args: Any, **kwargs: Any) -> Any:
+def _notice_other_steps(budget: Budget) -> None:
+    def gradient(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
             budget.say_once(EAGER)
-        return gradient(*args, **kwargs)
+        return stock(*args, **kwargs)
 
-    tf.GradientTape.gradient = tf.autograph.experimental.do_not_convert(noticing)
+    def session(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        budget.say_once(_SESSION)
+        return stock(*args, **kwargs)
+
+    wrap(tf.GradientTape, "gradient", gradient)
+    wrap(tf.compat.v1.Session, "__init__", session)

@@ -331,6 +331,17 @@ def _flat(body: Function, is_wanted: Callable[[Function], bool]) -> Function:
     return inlined(body, is_wanted) if any(node.op in CALLS for node in body.walk()) else body
 
 
+def with_lowered_branches(function: Function) -> Function:
+    """A branch that was traced for XLA runs on one device, unless it is marked as others are."""
+    copier = Copier(function)
+    for node in function.nodes:
+        new = copier.copy(node)
+        if node.op in BRANCHES:
+            new.attr = {**node.attr, "_lower_using_switch_merge": tf.compat.v1.AttrValue(b=True)}
+            new.bodies = {key: with_lowered_branches(body) for key, body in node.bodies.items()}
+    return copier.finish()
+
+
 def consumers(function: Function) -> Mapping[Port, list[Node | None]]:
     """None stands for the function's caller."""
     found: dict[Port, list[Node | None]] = {}

@@ -27,6 +27,7 @@ from snugfit.frameworks.tensorflow.values import Shape
 
 _COMMON = 0.05  # Of the activations' bytes. A rarer number of rows is not taken for the batch's.
 _NEGLIGIBLE = 0.01  # Of the largest activation. Labels and masks are better left whole.
+_DATA = {"Transpose": (0,), "StridedSlice": (0,), "StridedSliceGrad": (4,)}  # Otherwise all inputs.
 _WHOLE = -1  # In place of a micro-batch's number.
 
 
@@ -90,6 +91,7 @@ class _Splitter:
         largest = max(port.size for port in _activations(function))
         self.worth_splitting = max(SMALL, _NEGLIGIBLE * largest)
         self.parts: dict[Port, list[Port]] = {}  # Of a tensor, one for each micro-batch.
+        self.axes: dict[Port, int] = {}  # Of the rows, where that is not the usual one.
         self.constants: dict[Any, Port] = {}
         self.sums: set[Node] = set()
         self.joins: set[Node] = set()  # Each needs every micro-batch.
@@ -105,6 +107,8 @@ class _Splitter:
                 self.copier.stand_ins[node] = self._waits(node)
             elif (rule := self._rule(node)) is not None:
                 self._split_node(node, rule)
+            elif (moving := self._moving(node)) is not None:
+                self._split_node(node, *moving)
             else:
                 new = self.copier.copy(node, [self._whole(port) for port in node.inputs])
                 new.after = self._waits(node)
@@ -128,7 +132,9 @@ class _Splitter:
         if (rule := row_rules.rule_for(node)) is None:
             return None
         sliced, result = [node.inputs[n] for n in rule.sliced], node.outputs[0]
-        if not all(map(self._has_rows, sliced + ([] if rule.is_summed else node.outputs))):
+        if any(port in self.axes for port in sliced) or not all(
+            map(self._has_rows, sliced + ([] if rule.is_summed else node.outputs))
+        ):
             return None
         taken = sum(port.value.size for port in sliced)
         if rule.is_summed and result.value.size > taken:
@@ -141,15 +147,33 @@ class _Splitter:
         is_elementwise = row_rules.ELEMENTWISE.fullmatch(node.op) or result.view_of is not None
         return rule if not is_elementwise or result.value.size > taken else None
 
-    def _split_node(self, node: Node, rule: Rule) -> None:
+    def _moving(self, node: Node) -> tuple[Rule, int] | None:
+        """For a node that only rearranges what is split already: also the axis of its rows."""
+        if not node.outputs or not all(port.is_certain for port in (*node.inputs, *node.outputs)):
+            return None
+        places = _DATA.get(node.op, tuple(range(len(node.inputs))))
+        axes = {
+            self._axis(node.inputs[n]) if node.inputs[n] in self.parts else None for n in places
+        }
+        axis = axes.pop() if len(axes) == 1 else None
+        if axis is None or (moved := row_rules.moved_axis(node, axis)) is None:
+            return None
+        return Rule(places, shape_input=0 if node.op == "StridedSliceGrad" else None), moved
+
+    def _axis(self, port: Port) -> int | None:
+        return self.axes.get(port, row_axis(port.value.shape))
+
+    def _split_node(self, node: Node, rule: Rule, axis: int | None = None) -> None:
         made = []
+        if axis is not None:
+            self.axes.update((p, axis) for p in node.outputs if axis != row_axis(p.value.shape))
         for number, (start, stop) in enumerate(self.bounds):
             inputs = [
                 self._parts(port)[number] if place in rule.sliced else self._whole(port)
                 for place, port in enumerate(node.inputs)
             ]
-            shape = node.outputs[0].value.shape
-            shape = shape if rule.is_summed else self._scaled(shape, stop - start)
+            result = node.outputs[0]
+            shape = result.value.shape if rule.is_summed else self._scaled(result, stop - start)
             if row_rules.RESHAPES.fullmatch(node.op):
                 inputs[1:] = [self._constant(shape)]
                 new = new_node("Reshape", node.name, inputs, T=inputs[0].dtype, Tshape=tf.int32)
@@ -193,9 +217,9 @@ class _Splitter:
             whole, shape = self.copier.ports[port], port.value.shape
             self.parts[port] = []
             for number, (start, stop) in enumerate(self.bounds):
-                begin = np.array(self._scaled(shape, start))
+                begin = np.array(self._scaled(port, start))
                 begin[np.arange(len(shape)) != row_axis(shape)] = 0
-                inputs = [whole, *map(self._constant, (begin, self._scaled(shape, stop - start)))]
+                inputs = [whole, *map(self._constant, (begin, self._scaled(port, stop - start)))]
                 new = new_node("Slice", "micro_batch", inputs, T=port.dtype, Index=tf.int32)
                 new.device = port.node.device if port.node else ""
                 [part] = self._add(new, number).outputs
@@ -207,7 +231,7 @@ class _Splitter:
     def _whole(self, port: Port) -> Port:
         if port not in self.copier.ports:
             assert port.node
-            inputs = [*self.parts[port], self._constant(row_axis(port.value.shape))]
+            inputs = [*self.parts[port], self._constant(self._axis(port))]
             name, count = f"{port.node.name}/joined", len(self.bounds)
             new = new_node("ConcatV2", name, inputs, N=count, T=port.dtype, Tidx=tf.int32)
             new.device = port.node.device
@@ -215,8 +239,8 @@ class _Splitter:
             self.copier.ports[port] = new.outputs[0]
         return self.copier.ports[port]
 
-    def _scaled(self, shape: Shape, rows: int) -> Shape:
-        axis = row_axis(shape)
+    def _scaled(self, port: Port, rows: int) -> Shape:
+        axis, shape = self._axis(port), port.value.shape
         return tuple(
             side // self.rows * rows if n == axis else side for n, side in enumerate(shape)
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from snugfit.frameworks.tensorflow.fitting.variables import (
     HOST,
     WORTH_MOVING,
     bytes_in_use,
+    collect_garbage,
     empty,
     idle,
     is_away,
@@ -110,9 +110,7 @@ class Placement:
         if not trained.budget or bytes_in_use(self.budget.target.device) is None:
             return
         if self._free_bytes() < size and (idle(()) or not trained.is_collected):
-            gc.collect()
-            gc.collect()  # A traced function lets go of its variables only once it is collected.
-            trained.is_collected = True
+            collect_garbage()
         if self._free_bytes() < size and (earlier := idle(())):
             for variable in earlier:
                 move_to_host(variable, stays=False)
@@ -191,14 +189,16 @@ class Placement:
         """In a graph, random numbers are scaled and shifted in place. Eagerly they are copied."""
 
         def in_a_graph(generate: Callable[..., Any]) -> Callable[..., Any]:
-            def run(*args: Any, **kwargs: Any) -> Any:
-                self.budget.notes.append(
-                    (2 * size, f"{name or 'a weight'} was made with no copies")
+            def run(shape: Any, seed: Any, *args: Any, **kwargs: Any) -> Any:
+                note = f"{name or 'a weight'} was made with no copies"
+                self.budget.notes.append((2 * size, note))
+                # With a constant seed, the optimizer would work it all out in host memory first.
+                function = tf.function(
+                    lambda seed: generate(shape, seed, *args, **kwargs), autograph=False
                 )
+                seed = tf.convert_to_tensor(seed)
                 with private.intercepting(private.call_unchanged):
-                    return tf.function(
-                        lambda: generate(*args, **kwargs), autograph=False
-                    ).get_concrete_function()()
+                    return function.get_concrete_function(seed)(seed)
 
             return run
 

@@ -207,7 +207,12 @@ def making_plain_variables() -> Any:
     def create(put_off: Callable[..., Any], **options: Any) -> Any:
         if tf.is_symbolic_tensor(options.get("initial_value")):
             return put_off(**options)
-        return resource_variable_ops.default_variable_creator_v2(**options)
+        variable = resource_variable_ops.default_variable_creator_v2(**options)
+        # A function that makes a variable is traced twice, which draws Keras 2's seeds twice.
+        if tf.inside_function():
+            with tf.init_scope(), tf.device("CPU:0"):
+                variable._snugfit_witness = put_off(initial_value=0.0, trainable=False)
+        return variable
 
     return tf.variable_creator_scope(create)
 

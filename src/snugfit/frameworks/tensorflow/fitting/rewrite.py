@@ -216,10 +216,10 @@ class Rewriter:
         if options.micro_batches and not function.is_compiled:
             function = self._generators.shared_by(function)
         functions = _apart_from_xla(function, on_host) if function.is_compiled else [function]
-        functions = [
-            one if one.is_compiled else order.with_early_updates(without_folding(one, self.rates))
-            for one in functions
-        ]
+        for number, one in enumerate(functions):
+            if not one.is_compiled:
+                one = graph.with_lowered_branches(one) if on_host else one
+                functions[number] = order.with_early_updates(without_folding(one, self.rates))
         link = None if function.is_compiled else self.rates.link_bytes_per_second
         budget = UNLIMITED if options.temporaries is None else options.temporaries
         for card in self.cards or [""]:

@@ -42,6 +42,24 @@ def rule_for(node: Node) -> Rule | None:
     return find(node, shapes, node.outputs[0].value.shape) if find else None
 
 
+def moved_axis(node: Node, axis: int) -> int | None:
+    """Where rows that lie along this axis of its data lie in its results. None if it is not known.
+
+    Attention often puts the axis of queries, keys and values first, for a few operations.
+    """
+    if node.op == "Transpose" and (order := node.inputs[1].value.known) is not None:
+        return [one % len(order) for one in order].index(axis)
+    if node.op in ("AddN", "AddV2") and len({port.value.shape for port in node.inputs}) == 1:
+        return axis
+    on_first_axis = node.op in ("Pack", "Unpack") and node.attr["axis"].i == 0
+    if node.op.startswith("StridedSlice") and node.inputs[3].value.shape == (1,):
+        masks = {name for name, value in node.attr.items() if name.endswith("_mask") and value.i}
+        on_first_axis = masks == {"shrink_axis_mask"}
+    if on_first_axis and node.op in ("Pack", "StridedSliceGrad"):
+        return axis + 1
+    return axis - 1 if on_first_axis and axis else None
+
+
 _Finder = Callable[[Node, "list[Shape]", Shape], "Rule | None"]
 
 

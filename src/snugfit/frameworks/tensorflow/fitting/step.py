@@ -90,6 +90,9 @@ class GraphStep:
                     stages, self.budget.limit - sum(lasting.values())
                 )
                 recorder.hold(results, Owner(Kind.GRADIENTS, "XLA's results"), is_lasting=False)
+                # State that leaves the card leaves holes, which XLA's few large buffers can't use.
+                leaving = stages.on_host - self.rewriter.already_on_host
+                margin += sum(self.rewriter.values[place].size for place in leaving)
                 recorder.play([(made, (temporaries, None, None)) for made in (True, False)], ())
             else:
                 blocks = memory.allocations(function, self.rewriter.cards[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -36,6 +37,8 @@ class _Trained:
     variables: weakref.WeakValueDictionary[int, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )
+    # By the identity of each one's handle: weak references to it and its variable, and its type.
+    handles: dict[int, tuple[Any, Any, Any]] = field(default_factory=dict)
     needed: int = 0  # By the last training step on its own.
     budget: Budget | None = None
     is_collected: bool = False  # Whether garbage has been collected since that step was planned.
@@ -169,7 +172,23 @@ def abandon_buffer(variable: Any) -> None:
 
 def note_trained(variables: Collection[Any], needed: int, budget: Budget) -> None:
     trained.variables.update((id(v), v) for v in variables if size_of(v) >= WORTH_MOVING)
+    for one in trained.variables.values():
+        trained.handles[id(one.handle)] = weakref.ref(one.handle), weakref.ref(one), one.dtype
     trained.needed, trained.budget, trained.is_collected = needed, budget, False
+
+
+def collect_garbage() -> None:
+    """A traced graph can outlive its model, as in TensorFlow 2.15, and keep the variables' memory.
+
+    TensorFlow does not support calling it then, and once they are empty such a call fails.
+    """
+    gc.collect()
+    trained.is_collected = True
+    for key, (handle, variable, dtype) in list(trained.handles.items()):
+        if variable() is None:
+            del trained.handles[key]
+            if (resource := handle()) is not None:
+                tf.raw_ops.AssignVariableOp(resource=resource, value=tf.zeros([0], dtype))
 
 
 def idle(used: Collection[int]) -> list[Any]:
