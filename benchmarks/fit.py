@@ -1,11 +1,12 @@
 """What `fit` saves and costs on TensorFlow: python -m benchmarks.fit graph|xla [JOB[:SHARE]]...
 
-Each job is trained as it is, and then under a hard cap that is a share of its peak.
+Each job is trained as it is, and then under a hard cap that is a share of the pool that it needed.
+Graphs run on the CPU, and XLA on a simulated T4, where times and weights mean nothing.
 """
 
 import json
+import os
 import re
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -17,21 +18,15 @@ from benchmarks.doomed import capped_environment
 
 MIB = 1 << 20
 SCRIPT = Path(__file__).with_name("fit_jobs.py")
-SHARES = {
-    "vae": 0.45,
-    "gan": 0.45,
-    "distiller": 0.45,
-    "seq2seq": 0.45,
-    "xception": 0.33,
-    "tape_loop": 0.33,
-    "keras2_cnn": 0.5,
-    "attention": 0.33,
-    "sequences": 0.33,
-    "kernel": 0.7,
-}
+SHALLOW = (
+    "vae wgan distiller seq2seq unet_loop cnn_keras2 elu_cnn_keras2 "
+    "dcgan_keras2 vit vae_keras2 normalized_cnn_keras2"
+)
+DEEP = "small_xception xception resnet_loop_keras2"
+SHARES = dict.fromkeys(SHALLOW.split(), 0.45) | dict.fromkeys(DEEP.split(), 0.33)
 COLUMNS = (
     "Job",
-    "Stock peak, MiB",
+    "Stock pool, MiB",
     "Cap, MiB",
     "Step time",
     "First step, s",
@@ -42,7 +37,13 @@ COLUMNS = (
 
 def train(prefix, job, mode, out, cap):
     command = [sys.executable, *prefix, SCRIPT, job, mode, out]
-    environment = capped_environment(cap) | {"TF_NUM_INTRAOP_THREADS": "1"}
+    environment = capped_environment(cap) | {
+        "TF_NUM_INTRAOP_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    if mode == "xla":
+        card = sys.executable, "-m", "snugfit.simulator", "--gpu", "T4", "--"
+        command, environment = [*card, *command, str(cap)], os.environ
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return (None if done.returncode else json.loads(done.stdout.splitlines()[-1])), done.stderr
 
@@ -50,15 +51,18 @@ def train(prefix, job, mode, out, cap):
 def measure(job, mode, share, folder):
     stock, said = train((), job, mode, folder / "stock", 8192)
     assert stock, said
-    cap = int(share * stock["peak_bytes"] / MIB)
-    fitted, said = train(
-        ("-m", "snugfit", "fit", "--device", "cpu"), job, mode, folder / "fit", cap
-    )
-    row = [job, stock["peak_bytes"] // MIB, f"{cap} ({share:.0%})"]
+    pool = peak = stock["peak_bytes"] // MIB
+    for cap in (int(factor * peak) for factor in (1.1, 1.2, 1.3, 1.4, 1.5) if mode == "graph"):
+        if train((), job, mode, folder / "trial", cap)[0]:
+            break
+        pool = cap  # It needs more than this.
+    cap = int(share * pool)
+    fitted, said = train(("-m", "snugfit", "fit"), job, mode, folder / "fit", cap)
+    row = [job, pool, f"{cap} ({share:.0%})"]
     if not fitted:
         return [*row, "", "", "", " ".join(said.rpartition("snugfit: ")[2].split())[:400]]
     before, after = (np.load(folder / f"{name}.npz") for name in ("stock", "fit"))
-    times = [statistics.median(run["seconds"][1:]) for run in (stock, fitted)]
+    times = [min(run["seconds"][1:]) for run in (stock, fitted)]
     return [
         *row,
         f"{times[1] / times[0]:.2f}x",
