@@ -26,19 +26,20 @@ model = keras.Sequential([*stack, layers.Dense(5000), layers.Dense(1)])
 model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
 model.fit(np.ones((16, 4), "int32"), np.ones(16), batch_size=8, verbose=0)
 print(*(slot.path for slot in model.optimizer.variables if "CPU" in slot.value.device))
-del table, stack
 """
 SHALLOW = """
-model = keras.Sequential([keras.Input((8,)), layers.Dense(2048, "tanh"), layers.Dense(64)])
-model.compile("sgd", lambda _, y: tf.reduce_logsumexp(tf.reduce_mean(y, 1)))
-model.fit(np.ones((40000, 8)), np.ones(40000), batch_size=40000, verbose=0)
+model = keras.Sequential([keras.Input((8,)), layers.Dense(2048)])
+model.add(layers.Lambda(lambda x: tf.sin(x)))
+model.add(layers.Dense(1))
+model.compile("sgd", "mse")
+model.fit(np.ones((20000, 8)), np.ones(20000), batch_size=20000, verbose=0)
 assert model.jit_compile
 """
 ONLY_IN_16_BITS = """
-model = keras.Sequential([keras.Input((8,)), layers.Dense(1024), layers.Dropout(0.1)])
+model = keras.Sequential([keras.Input((8,)), layers.Dense(1024)])
 model.add(layers.Lambda(lambda x: tf.cumsum(x)))
 model.compile("sgd", lambda _, y: tf.reduce_mean(y), jit_compile=False)
-model.fit(np.ones((24000, 8)), np.ones(24000), batch_size=24000, verbose=0)
+model.fit(np.ones((33000, 8)), np.ones(33000), batch_size=33000, verbose=0)
 assert not model.jit_compile
 """
 NORMALISED = """
@@ -78,7 +79,7 @@ def fit(tmp_path):
 
 
 def test_under_xla_state_stays_on_the_host_and_a_batch_is_split_and_an_old_card_gets_float16(fit):
-    done = fit(CAPPED + LARGE_WEIGHTS + SHALLOW + ONLY_IN_16_BITS, allow="mixed-precision")
+    done = fit(CAPPED + ONLY_IN_16_BITS + SHALLOW + LARGE_WEIGHTS, allow="mixed-precision")
     assert "optimizer state is offloaded to host memory" in done.stderr
     assert all(layer in done.stdout for layer in ("embedding", "conv1d", "dense"))
     assert re.search(r"MiB:\n(  - var.*\n)?  - .*operations run on micro-batches", done.stderr)

@@ -15,7 +15,7 @@ MODELS = {
         "recurrent:16": SUMMED,
         "dropout:10": RECOMPUTED,
         "dropout_split:4": "draw other numbers",
-        "custom_step:4": SUMMED,
+        "custom_step:3": SUMMED,
         "kernel_rmsprop:100": BLOCKS,
     },
     ("tensorflow", "compiled"): {"masked:5": SUMMED},

@@ -238,18 +238,18 @@ def test_a_part_applied_update_stops_the_training(fit, tmp_path):
 
 
 def test_a_refusal_names_the_contents_a_budget_that_works_and_what_could_be_allowed(fit):
-    refused = fit(NORMALISED, 20)
+    refused = fit(NORMALISED, 12)
     assert refused.returncode == 1
     assert re.search("it holds .* of activations", refused.stderr)
     assert "keeps statistics of the batch" in refused.stderr
     assert re.search("--allow batch-statistics .* and fits", refused.stderr)
     assert fit(NORMALISED, re.search(r"\((\d+)MiB\)", refused.stderr)[1]).returncode == 0
-    allowed = fit(NORMALISED, 20, "--allow", "batch-statistics")
+    allowed = fit(NORMALISED, 12, "--allow", "batch-statistics")
     assert allowed.returncode == 0
     assert "changes results" in allowed.stderr
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(fit):
-    done = fit(NORMALISED, 200, "--device", "gpu", CUDA_VISIBLE_DEVICES="")
+    done = fit(NORMALISED, 120, "--device", "gpu", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
     assert "sees no GPU" in done.stderr

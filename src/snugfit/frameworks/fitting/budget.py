@@ -23,6 +23,7 @@ class Budget:
     has_cpu_pool: bool = False  # Only TensorFlow's can be capped.
     notes: list[tuple[int, str]] = field(default_factory=list)  # Bytes saved already, and how.
     is_pool_taken: bool = False
+    has_run_out: bool = False  # In spite of a plan.
     is_tight: bool = False  # Whether a step has needed a rewrite.
     _said: set[str] = field(default_factory=set)
 

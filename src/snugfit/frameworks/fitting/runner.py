@@ -86,7 +86,7 @@ class Runner:
                 if not is_out_of_memory(error):
                     raise
             gc.collect()  # The failed step's tensors go with its traceback.
-            is_undone = undo()
+            is_undone, self.budget.has_run_out = undo(), True
             if plan.refusal:
                 raise DoesNotFit(plan.refusal)
             if not is_undone:

@@ -30,7 +30,7 @@ class NotSplittable(SnugfitError):
 
 
 def not_splittable(reason: str) -> NotSplittable:
-    return NotSplittable(f"The batch can't be split into micro-batches: {reason}.")
+    return NotSplittable(f"The model can't be called on micro-batches: {reason}.")
 
 
 def require_independent(model: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

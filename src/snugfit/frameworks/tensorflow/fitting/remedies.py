@@ -68,9 +68,11 @@ def checkpointing(temporaries: int, slowdown: float = 0.0, offloads: bool = Fals
     )
 
 
-def micro_batches(count: int, rows: int) -> Remedy:
+def micro_batches(count: int, rows: int, trains: bool) -> Remedy:
     size = -(-rows // count)
-    name = f"gradient accumulation: the step's operations run on micro-batches of {size}"
+    name = (
+        "gradient accumulation: " * trains + f"the step's operations run on micro-batches of {size}"
+    )
     return _remedy(name, _MICRO_BATCH_SLOWDOWN * count, micro_batches=count)
 
 

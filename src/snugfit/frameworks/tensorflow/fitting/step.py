@@ -113,6 +113,7 @@ class GraphStep:
             yield from self.on_activations(base, limit)
         if self.rewriter.function.is_compiled:
             base = (*base, remedies.without_xla(self.rewriter.function.draws))
+            yield base
             yield from self.on_activations(base, limit)
 
     def bases(self, limit: int) -> Iterator[Remedies]:
@@ -183,13 +184,16 @@ class GraphStep:
         for count in dict.fromkeys(
             min(most, first << doublings) for doublings in range(4) if most > 1
         ):
-            split = (*base, remedies.micro_batches(count, rows))
+            split = (*base, remedies.micro_batches(count, rows, self.trains))
             if (stages := self._stages(split)) is None or not is_mostly_split(stages.functions[0]):
                 return
             before, peak = peak, self._peak(split)
             if peak > _WORTHWHILE * before:
                 if count <= first:
-                    yield *base, remedies.micro_batches(min(count, _FEW_MICRO_BATCHES), rows)
+                    yield (
+                        *base,
+                        remedies.micro_batches(min(count, _FEW_MICRO_BATCHES), rows, self.trains),
+                    )
                 return
             yield split
 
@@ -291,7 +295,8 @@ class GraphStep:
             return estimate, results
         # Where the pool itself is the limit, a step that overruns it is undone and planned again.
         is_checked = self.rewriter.rates.link_bytes_per_second and self.budget.is_the_whole_pool
-        if is_checked and self._can_undo and _XLA_USUAL * (estimate + results) < free:
+        is_trusted = is_checked and self._can_undo and not self.budget.has_run_out
+        if is_trusted and _XLA_USUAL * (estimate + results) < free:
             return int(_XLA_USUAL * estimate), results
         if id(stages) not in self._footprints:
             self._programs[id(stages)] = program = Program(stages.functions)
