@@ -13,7 +13,7 @@ from snugfit.plan.largest_batch import largest_batch
 from snugfit.plan.planner import plan_job
 from snugfit.pool.replay import survives
 from snugfit.records.heap import Kind, Owner
-from snugfit.records.job import JobTrace, Remedy, State
+from snugfit.records.job import JobTrace, Remedy
 from snugfit.records.plan import Call
 from snugfit.records.sizes import MIB
 from snugfit.records.trace import Trace
@@ -43,8 +43,8 @@ class Formula:
     factors: dict
     stopped: str | None = None
 
-    def state(self):
-        return State(self.weights * MIB, 0, self.batch)
+    def batch_size(self):
+        return self.batch
 
     def remedies(self):
         sizes = [size for size in range(1, self.batch) if self.batch % size == 0]

@@ -157,7 +157,7 @@ class Session:
 
     def _serve(self, job: Job, connection: Connection) -> None:
         methods: dict[str, Callable[..., Any]] = {
-            "state": job.state,
+            "batch_size": job.batch_size,
             "remedies": lambda: list(map(sealed, job.remedies())),
             "with_batch": lambda size: sealed(job.with_batch(size)),
             "trace": lambda remedies: self._with_children(job.trace(list(map(unsealed, remedies)))),

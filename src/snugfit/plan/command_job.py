@@ -11,7 +11,7 @@ from typing import Any
 from snugfit.frameworks.channel import Ended, Forkable, Request, Restart
 from snugfit.plan.launch import Launch
 from snugfit.records.errors import NeedsNewRun, SnugfitError
-from snugfit.records.job import JobTrace, Remedy, State
+from snugfit.records.job import JobTrace, Remedy
 
 NEVER_TRAINS = (
     "The script ended without training anything that can be planned. That takes a PyTorch, "
@@ -102,9 +102,9 @@ class CommandJob(ExitStack):
             job.push(stack.pop_all())
         return job
 
-    def state(self) -> State:
-        state: State = self._runs[0].call("state")
-        return state
+    def batch_size(self) -> int | None:
+        size: int | None = self._runs[0].call("batch_size")
+        return size
 
     def remedies(self) -> Sequence[Remedy]:
         return list(self._runs[0].call("remedies"))

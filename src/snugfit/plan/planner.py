@@ -86,7 +86,7 @@ def plan_job(
         ranks=trace.place.ranks,
         device=target.device,
         method=trace.method,
-        batch_size=job.state().batch_size,
+        batch_size=job.batch_size(),
         max_batch_size=most,
         by_kind=peak.by_kind,
         by_layer=peak.by_layer,
@@ -108,7 +108,7 @@ def plan_job(
 
 def _largest_batch(pricing: Pricing, activation_bytes: int) -> int | None:
     job, stock = pricing.job, pricing.stock
-    batch = job.state().batch_size
+    batch = job.batch_size()
     if not batch or stock.limit is None or stock.fits is None:
         return None
     outcomes: dict[int, Outcome | None] = {batch: stock}

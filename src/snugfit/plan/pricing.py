@@ -89,7 +89,7 @@ class Pricing:
         return 1, outcome.required
 
     def _smaller_batch(self, micro_batches: list[Remedy], most: int | None) -> Outcome | None:
-        batch = self.job.state().batch_size
+        batch = self.job.batch_size()
         if not batch or batch == 1:
             return None
         size = batch // 2 if most is None or most >= batch else max(most, 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from snugfit.devices.limits import context_bytes
 from snugfit.plan.command_job import CommandJob
 from snugfit.records.errors import SnugfitError
-from snugfit.records.job import JobTrace, Place, Remedy, State
+from snugfit.records.job import JobTrace, Place, Remedy
 from snugfit.records.sizes import format_size
 from snugfit.sizing.target import Target
 
@@ -41,8 +41,8 @@ class Ranks(ExitStack):
         for job in self._stock.keys() - {first, *self._jobs}:
             job.close()
 
-    def state(self) -> State:
-        return self._jobs[0].state()
+    def batch_size(self) -> int | None:
+        return self._jobs[0].batch_size()
 
     def remedies(self) -> Sequence[Remedy]:
         return self._jobs[0].remedies()

@@ -30,15 +30,6 @@ class Remedy:
     frees_models: bool = False  # Whether it only lets go of earlier models.
 
 
-@dataclass(frozen=True)
-class State:
-    """What a job holds between its steps, and how it takes them."""
-
-    weight_bytes: int
-    optimizer_bytes: int
-    batch_size: int | None  # On each card, in the call that needs the most.
-
-
 class Place(NamedTuple):
     """Which of a job's ranks and cards a trace is of."""
 
@@ -89,13 +80,14 @@ class JobTrace:
 
 
 class Job(Protocol):
-    def state(self) -> State: ...
+    def batch_size(self) -> int | None:
+        """On each card, in the call that needs the most."""
 
     def remedies(self) -> Sequence[Remedy]:
         """Those that are worth trying on this job."""
 
     def with_batch(self, size: int) -> Remedy:
-        """The remedy that puts `size` in place of the state's batch size."""
+        """The remedy that puts `size` in place of that batch size."""
 
     def trace(self, remedies: Sequence[Remedy] = ()) -> JobTrace | None:
         """The whole job with these on, or None where it does not allow them."""

@@ -10,7 +10,7 @@ from snugfit.frameworks.keras.calls import TracedCall
 from snugfit.frameworks.keras.steps import Step
 from snugfit.frameworks.xla import remedies as catalogue
 from snugfit.records.heap import Kind
-from snugfit.records.job import JobTrace, Remedy, State
+from snugfit.records.job import JobTrace, Remedy
 from snugfit.records.trace import Trace
 from snugfit.sizing.orders import in_likely_orders
 from snugfit.sizing.stages import Hold, Playback, Release, Stage, play
@@ -36,11 +36,8 @@ class TracedJob:
     def calls(self) -> list[TracedCall]:
         return [stage for stage in self.stages if isinstance(stage, TracedCall)]
 
-    def state(self) -> State:
-        worst = self._worst_call()
-        sizes = {s.key: s.tensor.size for s in self.stages if isinstance(s, Hold)}
-        slots = sum(sizes.get(key, 0) for key in worst.slots)
-        return State(worst.weights, slots, worst.call.batch_size)
+    def batch_size(self) -> int | None:
+        return self._worst_call().call.batch_size
 
     def remedies(self) -> Sequence[Remedy]:
         found = [remedy for call in self.calls for remedy in call.remedies]

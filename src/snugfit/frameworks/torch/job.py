@@ -21,7 +21,7 @@ from snugfit.frameworks.torch.ranks import cards
 from snugfit.records.diagnosis import Cause
 from snugfit.records.errors import NeedsNewRun
 from snugfit.records.heap import Kind
-from snugfit.records.job import JobTrace, Remedy, State
+from snugfit.records.job import JobTrace, Remedy
 from snugfit.records.plan import Call
 from snugfit.records.sizes import format_size
 from snugfit.records.trace import Trace
@@ -53,9 +53,8 @@ class TorchJob:
     card_of_stream: Sequence[int] = (0,)
     revise: Callable[[JobTrace], JobTrace | None] | None = None
 
-    def state(self) -> State:
-        at_peak = self._at_peak
-        return State(at_peak[Kind.WEIGHTS], at_peak[Kind.OPTIMIZER], self._worst.batch_size)
+    def batch_size(self) -> int | None:
+        return self._worst.batch_size
 
     def remedies(self) -> Sequence[Remedy]:
         return list(

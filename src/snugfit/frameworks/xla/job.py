@@ -17,7 +17,7 @@ from snugfit.frameworks.xla.recording import Recording
 from snugfit.frameworks.xla.unlimited import refused_request
 from snugfit.records.errors import NeedsNewRun
 from snugfit.records.heap import Kind
-from snugfit.records.job import JobTrace, Remedy, State
+from snugfit.records.job import JobTrace, Remedy
 from snugfit.records.plan import Call
 from snugfit.records.trace import Trace
 from snugfit.simulator import inside
@@ -107,18 +107,13 @@ class RecordedJob:
             uncounted_bytes=cutter.sampling.uncounted_bytes(log.peak_bytes),
         )
 
-    def state(self) -> State:
-        levels, start, worst = self._stock.orders[0].levels(), 0, (0, 0, None)
+    def batch_size(self) -> int | None:
+        levels, start, worst = self._stock.orders[0].levels(), 0, (0, 0)
         for call, end in self._stock.calls:
             if call.batch_size:
-                worst = max(worst, (max(levels[start:end], default=0), call.batch_size, end))  # type: ignore[assignment]
+                worst = max(worst, (max(levels[start:end], default=0), call.batch_size))
             start = end
-        by_kind: dict[Kind, int] = defaultdict(int)
-        blocks, moment = self._blocks, (worst[2] or len(levels)) - 1
-        for block, variable in blocks.variable_in.items():
-            if blocks.born[block] <= moment < blocks.died[block]:
-                by_kind[variable.owner.kind] += variable.size
-        return State(by_kind[Kind.WEIGHTS], by_kind[Kind.OPTIMIZER], worst[1] or None)
+        return worst[1] or None
 
     def remedies(self) -> Sequence[Remedy]:
         """Those that need the job to be run again are left out where it fits with ease."""
@@ -149,7 +144,7 @@ class RecordedJob:
             whole = replace(stock.allocator, growth=False)
             stock = replace(stock, margin_bytes=0, allocator=whole, fitted=what_if.cost())
         [trace] = stock.orders
-        size, batch = catalogue.batch_size_in(remedies), self.state().batch_size
+        size, batch = catalogue.batch_size_in(remedies), self.batch_size()
         is_resized = bool(size and batch and size != batch)
         sizes = array("q", blocks.resized(batch, size) if size and batch else trace.sizes)
         if any(one.setting == catalogue.PLAIN_SGD.setting for one in remedies):
