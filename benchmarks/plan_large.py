@@ -82,7 +82,7 @@ def main(names):
             plan = json.loads(printed)
             print(
                 f"| {name} | {plan['peak_bytes'] / 2**30:.2f} | {len(plan['what_ifs'])} "
-                f"| {seconds - import_seconds:.0f} | {cpu - import_cpu:.0f} | {ram / 1e9:.1f} "
+                f"| {seconds - import_seconds:.0f} | {cpu - import_cpu:.0f} | {ram / 1e9:.2f} "
                 f"| {hub.sent / 1e6:.1f} | {os.getloadavg()[0]:.0f} |",
                 flush=True,
             )

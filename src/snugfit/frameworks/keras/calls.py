@@ -99,7 +99,6 @@ class TracedCall:
         self.slots = frozenset(id(v) for v in getattr(optimizer, "variables", ()) if v.ndim)
         self.remedies = [remedies.in_mixed_precision(target)] * remedies.is_in_float32(model)
         self.remedies += [remedies.PLAIN_SGD] * bool(self.slots)
-        self.weights = sum(steps.variable_tensor(v, Kind.WEIGHTS).size for v in model.variables)
         self._model, self._signature = weakref.ref(model), signature(model)
         self._batch, self._target, self._setting = per_replica(model, feed.batch), target, setting
         self._held = [*held, *_waiting_batches(feed, target), *_predictions(feed)]
