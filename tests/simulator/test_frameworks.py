@@ -27,7 +27,8 @@ def test_libraries_with_kernels_of_their_own_run(check, tmp_path):
 
 
 def test_tensorflow_allocates_from_its_own_pool(check):
-    check("tensorflow_memory.py", "--gpu T4 --cards 2 --memory 1GiB")
+    variables = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}  # An import of JAX would hide the dump.
+    check("tensorflow_memory.py", "--gpu T4 --cards 2 --memory 1GiB", env=variables)
 
 
 def test_tensorflows_other_allocator_counts_and_is_refused(check):

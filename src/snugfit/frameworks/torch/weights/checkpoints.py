@@ -115,10 +115,12 @@ def _save_safetensors(
     save: Callable[..., None], tensors: dict[str, Any], filename: Any, metadata: Any = None
 ) -> None:
     """The file has its real size, with holes. The library's own header gives the types' names."""
-    if not any(
-        type(one) in (torch.Tensor, torch.nn.Parameter) and _is_weight(one)
-        for one in tensors.values()
-    ):
+    plain = {n: t for n, t in tensors.items() if type(t) in (torch.Tensor, torch.nn.Parameter)}
+    holes = {name for name, tensor in plain.items() if _is_weight(tensor)}
+    on_card = {name: one for name, one in plain.items() if one.is_cuda and one.is_floating_point()}
+    if sum(one.nbytes for one in on_card.values()) > _LARGE_FILE:  # As a large model's adapters.
+        holes |= {name for name, one in on_card.items() if one.is_contiguous()}
+    if not holes:
         return save(tensors, filename, metadata)
     empty = {name: torch.empty(0, dtype=one.dtype, device="cpu") for name, one in tensors.items()}
     header = json.loads(
@@ -133,8 +135,9 @@ def _save_safetensors(
     draft = Path(f"{filename}.{os.urandom(8).hex()}")  # The tensors may be mapped from that file.
     with draft.open("wb") as file:
         file.write(HEADER_LENGTH.pack(len(text)) + text)
-        for tensor in map(tensors.__getitem__, names):
-            if _is_weight(tensor):
+        for name in names:
+            tensor = tensors[name]
+            if name in holes:
                 file.seek(tensor.nbytes, os.SEEK_CUR)
             else:
                 on_host = tensor.cpu().contiguous()
