@@ -30,7 +30,7 @@ _PLACEHOLDERS = {
 }
 _CONVERTERS: dict[str, Callable[[str], float]] = {"size": parse_size, "int": int, "float": float}
 _LONGEST_QUOTE = 400
-_REACH = 600  # Characters on each side of a keyword, within which its pattern must begin to match.
+_REACH = 600  # Characters on each side of a keyword. Its pattern must be able to match within them.
 _RECORD_PREFIX_END = re.compile(r"\.(?:cc|h):\d+\] ")
 
 

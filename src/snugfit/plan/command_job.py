@@ -86,7 +86,7 @@ class CommandJob(ExitStack):
         # The search for the largest batch is the longest wait, so its run starts with the job's.
         self._started: Connection | None = None
         remedy = process.said.for_any_batch if isinstance(process.said, Forkable) else None
-        if remedy and request.target.limit("pytorch") and len(os.sched_getaffinity(0)) > 1:
+        if remedy and len(os.sched_getaffinity(0)) > 1:
             self._started = self.enter_context(process.fork([remedy]))
         self._runs = [self.enter_context(closing(process.run_on(())))]
         self._resizing: list[Remedy] = []

@@ -60,7 +60,8 @@ def _on_the_card(session: Session) -> Follower:
     for owner in (torch.cuda, torch.cuda.memory):
         follower.wrap(owner, "set_per_process_memory_fraction", cap)
     _take_shortcuts(follower)
-    follower.for_any_batch = remedies.SHAPES
+    if session.target.limit("pytorch"):  # With none, there is no largest batch to search for.
+        follower.for_any_batch = remedies.SHAPES
     follower.before_begin.append(private.allow_forks)
     # Only the job as it stands is broken down by owner.
     follower.before_remedies.append(partial(setattr, recorder, "wants_owners", False))
